@@ -1,0 +1,1 @@
+"""Backdoor attacks: one file for each, which registers itself. None imports FedML."""

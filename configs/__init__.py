@@ -1,0 +1,1 @@
+"""Presets: configs that run by name."""

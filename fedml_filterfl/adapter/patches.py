@@ -1,0 +1,37 @@
+"""Every change that we make to FedML's start-up. Each has a test that shows the stock fault."""
+
+import argparse
+from typing import Any
+
+import fedml
+
+from fedml_filterfl.errors import InputError
+from fedml_filterfl.settings import Settings
+
+FEDML_VERSION = "0.9.6"
+
+
+def go_offline() -> None:
+    """Stop ``fedml.init`` from calling FedML's cloud, which no setting of FedML's prevents."""
+    if fedml.__version__ != FEDML_VERSION:
+        raise InputError(f"fedml-filterfl needs FedML {FEDML_VERSION}, not {fedml.__version__}")
+    # Posts to the cloud, stores a machine id, and on a TLS error edits certifi's bundle.
+    fedml.core.mlops.fetch_config = _nothing
+    # Probes the cloud, S3 and MQTT on every platform but simulation.
+    fedml.collect_env = _nothing
+
+
+def start_fedml(settings: Settings) -> argparse.Namespace:
+    """Start FedML for a run of ours, and return its ``args``. It writes nothing under ``~``."""
+    go_offline()
+    fedml.load_env = _nothing  # creates ~/.fedml/.../.env and lays it over the environment
+    fedml.FedMLRunner.log_runner_result = staticmethod(_nothing)  # leaves a file for each process
+    args = argparse.Namespace(**settings.model_dump(mode="json"))
+    args.defense_type = ",".join(settings.defense_type)
+    args.rank, args.role, args.run_id = 0, "server", "0"
+    args.using_mlops = args.enable_wandb = args.sys_perf_profiling = False
+    return fedml.init(args, should_init_logs=False)
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    return None

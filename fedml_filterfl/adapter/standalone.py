@@ -1,0 +1,93 @@
+"""FedML's standalone engine.
+
+Stock, it ignores a custom trainer, a custom aggregator, the defender and the attacker, and samples
+the same clients whatever the seed. Its round loop stays; the steps that it calls are replaced.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from fedml import FedMLRunner
+from fedml.core import FedMLDefender, ServerAggregator
+from fedml.simulation.sp.fedavg import FedAvgAPI
+
+from fedml_filterfl.adapter.patches import start_fedml
+from fedml_filterfl.adapter.plugins import Aggregator, Trainer, fedml_dataset
+from fedml_filterfl.adapter.security import FedMLUploads, take_slots
+from fedml_filterfl.errors import InputError
+from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.runs.folder import RunFolder
+from fedml_filterfl.server import Server
+from fedml_filterfl.task import Task
+from fedml_filterfl.training import Turn, fit
+from fedml_filterfl.updates import Weights
+
+
+class StandaloneEngine(FedAvgAPI):
+    """``FedAvgAPI`` with the trainer, the aggregator and the sampling honoured."""
+
+    def __init__(
+        self, args: Any, task: Task, server: Server, trainer: Trainer, aggregator: ServerAggregator
+    ) -> None:
+        self._server, self._trainer, self._aggregator = server, trainer, aggregator
+        super().__init__(copy.copy(args), task.device, fedml_dataset(task), task.model)
+
+    def run(self) -> None:
+        """Play the remaining rounds."""
+        self.args.comm_round -= self._server.round
+        self._trainer.set_model_params(self._advance())
+        self.train()
+
+    def _advance(self) -> Weights:
+        if not self._server.finished:
+            self._server.open_round()
+        return self._server.weights
+
+    def _setup_clients(self, sizes: Any, train_data: Any, test_data: Any, _: Any) -> None:
+        self.model_trainer = self._trainer
+        super()._setup_clients(sizes, train_data, test_data, self._trainer)
+
+    def _client_sampling(self, *_: Any) -> list[int]:
+        assignments = {assignment.client: assignment for assignment in self._server.assignments}
+        self.train_data_local_dict = assignments
+        return list(assignments)
+
+    def _aggregate(self, w_locals: FedMLUploads) -> Weights:
+        aggregator, server = self._aggregator, self._server
+        FedMLDefender.get_instance().arrivals, self._trainer.uploads = self._trainer.uploads, []
+        aggregator.args.round_idx = server.round - 1
+        aggregator.set_model_params(server.weights)
+        uploads, _ = aggregator.on_before_aggregation(w_locals)
+        weights = aggregator.on_after_aggregation(aggregator.aggregate(uploads))
+        if not server.decisions:
+            raise InputError(
+                f"{type(aggregator).__name__}.aggregate() bypasses the defense: "
+                "it must call super().aggregate()"
+            )
+        aggregator.set_model_params(weights)
+        server.close_round(weights)
+        return self._advance()
+
+    def _local_test_on_all_clients(self, round_idx: int) -> None:
+        """Do nothing: the server has tested the global model."""
+
+
+def run_standalone(
+    experiment: Experiment,
+    args: Any = None,
+    train_honestly: Callable[[Turn], None] = fit,
+    aggregator: ServerAggregator | None = None,
+) -> RunFolder:
+    """Run every round. A user's own script passes its ``args``, training and aggregator."""
+    args, task = args or start_fedml(experiment.config.settings), experiment.task
+    with experiment.serve() as (server, folder):
+        take_slots(server, experiment.adversary)
+        try:
+            trainer = Trainer(experiment.worker(train_honestly), args)
+            aggregator = aggregator or Aggregator(server, task, args)
+            engine = StandaloneEngine(args, task, server, trainer, aggregator)
+            FedMLRunner(args, task.device, None, task.model, algorithm_flow=engine).run()
+        finally:
+            take_slots()
+    return folder

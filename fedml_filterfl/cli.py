@@ -1,0 +1,80 @@
+"""The ``filterfl`` command. Heavy imports wait until a command needs them."""
+
+from typing import Any
+
+import click
+
+from fedml_filterfl import __version__
+from fedml_filterfl.errors import InputError
+
+
+class Command(click.Command):
+    """Reports bad input as one message, with exit status 2."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        """Run the command."""
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="fedml-filterfl")
+def main() -> None:
+    """Backdoor attacks and defenses in federated learning, on FedML."""
+
+
+@main.command("run", cls=Command)
+@click.argument("words", nargs=-1, metavar="CONFIG [KEY=VALUE]...")
+@click.option("--cf", "--yaml_config_file", "config", metavar="CONFIG", help="FedML's spelling.")
+def run_command(words: tuple[str, ...], config: str | None) -> None:
+    """Run one experiment.
+
+    CONFIG is a YAML file, a run folder or a preset from 'filterfl list'. Overrides use the bare
+    key, as in comm_round=50.
+    """
+    from fedml_filterfl.settings.config import load_config
+
+    if config is None:
+        if not words:
+            raise click.UsageError("name a config file or a preset; 'filterfl list' shows them")
+        config, words = words[0], words[1:]
+    checked = load_config(config, words)
+
+    from fedml_filterfl.launch import run
+    from fedml_filterfl.terminal import show_results
+
+    show_results([run(checked)])
+
+
+@main.command("demo", cls=Command)
+@click.argument("overrides", nargs=-1, metavar="[KEY=VALUE]...")
+def demo_command(overrides: tuple[str, ...]) -> None:
+    """Run one attack on 'digits' without and with FilterFL. Nothing is downloaded."""
+    from fedml_filterfl.launch import run
+    from fedml_filterfl.settings.config import load_config
+    from fedml_filterfl.terminal import show_results
+
+    configs = [load_config("demo", [*overrides, f"defense_type={d}"]) for d in ("none", "filterfl")]
+    if configs[0].settings.run_dir:
+        raise InputError("the demo makes two run folders under runs/, so it takes no run_dir")
+    show_results([run(config) for config in configs])
+
+
+@main.command("list", cls=Command)
+@click.argument("names", nargs=-1)
+@click.option("--plugin", "plugins", multiple=True, metavar="FILE", help="Load your file first.")
+def list_command(names: tuple[str, ...], plugins: tuple[str, ...]) -> None:
+    """Show every defense, attack, data set, model and preset, with its settings.
+
+    NAMES narrows the list, as in 'filterfl list defenses' or 'filterfl list badnets'.
+    'filterfl list settings' shows the keys that all runs share.
+    """
+    from fedml_filterfl.registry import load_plugin
+    from fedml_filterfl.terminal import show_catalogue
+
+    for plugin in plugins:
+        load_plugin(plugin)
+    show_catalogue(names)

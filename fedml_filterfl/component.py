@@ -1,0 +1,46 @@
+"""What defenses and attacks have in common: frozen settings, and state that can be saved."""
+
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, ValidationInfo, field_validator
+
+if TYPE_CHECKING:
+    from fedml_filterfl.updates import State
+
+
+class Options(BaseModel):
+    """A frozen, checked group of settings. A string under a field is its description."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans_as_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[str(info.field_name)].annotation
+        if isinstance(value, bool) and annotation in (int, float, int | None, float | None):
+            raise ValueError("must be a number")
+        return value
+
+
+class Component:
+    """A registered algorithm.
+
+    A nested ``Settings`` class declares its config keys: the field ``threshold`` of the algorithm
+    registered as ``filterfl`` is the key ``filterfl_threshold``.
+    """
+
+    Settings: ClassVar[type[Options]] = Options
+
+    def state_dict(self) -> "State":
+        """Return everything that is remembered between rounds, as named tensors."""
+        return {}
+
+    def load_state_dict(self, state: "State") -> None:
+        """Replace what is remembered with a result of :meth:`state_dict`, possibly on the CPU."""

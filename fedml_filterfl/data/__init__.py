@@ -1,0 +1,1 @@
+"""Data sets as tensors, and the clients' shares of them."""

@@ -1,0 +1,115 @@
+"""Images in memory. Outside a model they are always pixels in [0, 1], shaped (N, C, H, W)."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from fedml_filterfl.errors import InputError
+
+Batch = tuple[Tensor, Tensor]
+Shape = tuple[int, int, int]
+Augment = Callable[[Tensor, torch.Generator], Tensor]
+
+
+def as_pixels(images: Tensor) -> Tensor:
+    """Return stored images, which may be bytes, as floats in [0, 1]."""
+    return images.float().div_(255) if images.dtype == torch.uint8 else images.float()
+
+
+@dataclass(frozen=True)
+class ImageData:
+    """A whole data set. Images are bytes, or floats in [0, 1]; labels count from 0."""
+
+    train_images: Tensor
+    train_labels: Tensor
+    test_images: Tensor
+    test_labels: Tensor
+    mean: Sequence[float] = (0.5,)
+    """With ``std``, how models normalise their input: one value, or one for each channel."""
+    std: Sequence[float] = (0.5,)
+    augment: Augment | None = None
+    """Applied to each training batch, before any trigger."""
+
+    def __post_init__(self) -> None:
+        _check_split("training", self.train_images, self.train_labels)
+        _check_split("test", self.test_images, self.test_labels)
+        if self.test_images.shape[1:] != self.shape:
+            raise InputError(
+                f"training images are {self.shape}, test images {tuple(self.test_images.shape[1:])}"
+            )
+        if self.classes < 2:
+            raise InputError("a data set needs at least 2 classes")
+
+    @property
+    def shape(self) -> Shape:
+        """Channels, height and width."""
+        channels, height, width = self.train_images.shape[1:]
+        return channels, height, width
+
+    @property
+    def classes(self) -> int:
+        """The number of classes."""
+        return int(max(self.train_labels.max(), self.test_labels.max())) + 1
+
+    def to(self, device: torch.device) -> "ImageData":
+        """Return the data set on ``device``."""
+        return replace(
+            self,
+            train_images=self.train_images.to(device),
+            train_labels=self.train_labels.to(device, torch.long),
+            test_images=self.test_images.to(device),
+            test_labels=self.test_labels.to(device, torch.long),
+        )
+
+
+def _check_split(split: str, images: Tensor, labels: Tensor) -> None:
+    if not (isinstance(images, Tensor) and isinstance(labels, Tensor)):
+        raise InputError(f"{split} images and labels must be torch tensors")
+    if images.ndim != 4 or not len(images) or labels.shape != images.shape[:1]:
+        raise InputError(
+            f"{split} data needs images (N, C, H, W) and labels (N,) with N > 0, "
+            f"not {tuple(images.shape)} and {tuple(labels.shape)}"
+        )
+    if labels.is_floating_point() or labels.min() < 0:
+        raise InputError(f"{split} labels must be integers from 0")
+    if images.dtype != torch.uint8 and not (images.min() >= 0 and images.max() <= 1):
+        raise InputError(f"{split} images must be uint8, or floats in [0, 1], not normalised")
+
+
+class ClientData(Protocol):
+    """One client's training data, on the training device."""
+
+    def __len__(self) -> int: ...
+
+    def batches(self, size: int, generator: torch.Generator) -> Iterator[Batch]:
+        """Yield one shuffled, augmented epoch. Each batch is a copy, free to be changed."""
+
+    def tensors(self) -> Batch:
+        """Return a copy of all images and labels."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """Some of the rows of a pair of tensors, as :class:`ClientData`."""
+
+    images: Tensor
+    labels: Tensor
+    rows: Tensor
+    augment: Augment | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def batches(self, size: int, generator: torch.Generator) -> Iterator[Batch]:
+        """Yield one shuffled, augmented epoch."""
+        order = self.rows[torch.randperm(len(self), generator=generator)]
+        for rows in order.to(self.images.device).split(size):
+            images = as_pixels(self.images.index_select(0, rows))
+            yield self.augment(images, generator) if self.augment else images, self.labels[rows]
+
+    def tensors(self) -> Batch:
+        """Return a copy of all images, not augmented, and their labels."""
+        return as_pixels(self.images[self.rows]), self.labels[self.rows]

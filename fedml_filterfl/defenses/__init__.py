@@ -1,0 +1,1 @@
+"""Defenses: one file for each, which registers itself. None imports FedML."""

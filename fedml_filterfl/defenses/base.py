@@ -1,0 +1,127 @@
+"""What a defense is given, and what it returns.
+
+Nothing here holds the target class, the trigger, the list of attackers or test data.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from fedml_filterfl.component import Component
+from fedml_filterfl.data.base import ClientData, Shape
+from fedml_filterfl.training import Recipe, Turn, fit
+from fedml_filterfl.updates import Layout, Weights, to_device, weighted_mean
+
+Network = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the server knows before round 1."""
+
+    model: nn.Module
+    """The defense's own copy of the architecture, on ``device``. It takes pixels in [0, 1]."""
+    shape: Shape
+    classes: int
+    device: torch.device
+    clients_per_round: int
+    recipe: Callable[[int], Recipe]
+    """How honest clients train in a given round."""
+    clean_data: ClientData | None = None
+    """Training images, only for a defense that asks through ``clean_samples``."""
+
+    def network(self, weights: Weights) -> Network:
+        """Return the model with these weights, in eval mode, as a function of pixels."""
+        model, placed = self.model.eval(), to_device(weights, self.device)
+        return lambda images: functional_call(model, placed, images, tie_weights=False)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What a defense made of one upload. A higher score is more suspect."""
+
+    score: float | None = None
+    excluded: bool = False
+    suspect: int | None = None
+    """The class that the upload seems to be backdoored towards."""
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The new global model, and one decision for each upload, in the uploads' order."""
+
+    weights: Weights
+    decisions: Sequence[Decision]
+    pictures: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    """For the report, by title: images in [0, 1], and the class that each stands for."""
+
+
+@dataclass(frozen=True)
+class Round:
+    """One round's screened uploads; there is at least one. Never change its tensors."""
+
+    number: int
+    previous: Weights
+    uploads: Sequence[Weights]
+    clients: Sequence[int]
+    shares: Sequence[float]
+    """Each upload's weight in a plain average: 1, or its sample count (``client_weighting``)."""
+    layout: Layout
+    generator: torch.Generator
+
+    @cached_property
+    def updates(self) -> Tensor:
+        """Each upload's parameters minus the previous model's: (uploads, parameters)."""
+        previous = self.layout.flatten(self.previous)
+        matrix = previous.new_empty(len(self.uploads), len(previous))
+        for row, upload in zip(matrix, self.uploads, strict=True):
+            self.layout.flatten(upload, out=row)
+        return matrix.sub_(previous)
+
+    def average(self, decisions: Sequence[Decision]) -> Weights:
+        """Average the uploads that are not excluded. With none, keep the previous model."""
+        shares = [0 if d.excluded else s for d, s in zip(decisions, self.shares, strict=True)]
+        if not any(shares):
+            return dict(self.previous)
+        return weighted_mean([self.previous, *self.uploads], [0, *shares])
+
+
+class Defense(Component):
+    """Turns a round's uploads into the next global model."""
+
+    def __init__(self, settings: Any, setup: Setup) -> None:
+        """Raise :class:`InputError` here for settings that cannot work with ``setup``."""
+        self.settings = settings
+        self.setup = setup
+
+    @classmethod
+    def clean_samples(cls, settings: Any) -> int:
+        """Return how many clean training images the server must hold. Reports state it."""
+        return 0
+
+    def aggregate(self, round: Round) -> Verdict:
+        """Judge the uploads and combine them. Keep any state by client id, not by position."""
+        raise NotImplementedError
+
+    def before_broadcast(self, weights: Weights, round: int, generator: torch.Generator) -> Weights:
+        """Return the model to send out in ``round``. Updates are measured from it."""
+        return weights
+
+    def train_client(self, turn: Turn, train: Callable[[Turn], None] = fit) -> None:
+        """Train an honest client. This runs on the client: keep state in ``turn.memory`` only."""
+        train(turn)
+
+
+class FedAvg(Defense):
+    """No defense: the average of all uploads."""
+
+    def aggregate(self, round: Round) -> Verdict:
+        """Accept everyone."""
+        decisions = [Decision()] * len(round.uploads)
+        return Verdict(round.average(decisions), decisions)

@@ -1,0 +1,106 @@
+"""The conditional generator behind both FilterFL variants, and Step 1, which they share.
+
+The "discriminators" of the paper's CGANs are frozen classifiers, so only a generator trains.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from fedml_filterfl import seeds
+from fedml_filterfl.defenses.base import Network, Setup
+
+NOISE_SIZE = 100
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+"""From some of the generator's outputs and their classes to one loss for each."""
+
+
+def classes_per_pass(setup: Setup, images_per_class: int) -> int:
+    """Return how many classes to push through a model at once, which bounds the memory used."""
+    images = 1024 if setup.device.type == "cuda" else 128
+    return max(1, images // images_per_class)
+
+
+def generate(
+    setup: Setup,
+    loss: Loss,
+    generator: torch.Generator,
+    *,
+    steps: int,
+    rate: float,
+    images_per_class: int = 1,
+    fresh_noise: bool = False,
+) -> Tensor:
+    """Train a new generator to lower ``loss``; return its image, in [−1, 1], for each class.
+
+    Args:
+        setup: gives the image shape, the classes and the device.
+        loss: summed over the classes, a few at a time.
+        generator: the source of the initial weights and the noise.
+        steps: Adam steps.
+        rate: Adam's learning rate.
+        images_per_class: how many images ``loss`` builds from one output.
+        fresh_noise: draw new noise for every step, in place of one fixed draw.
+    """
+    with seeds.global_randomness(generator):
+        network = _generator_network(setup).to(setup.device)
+    optimizer = torch.optim.Adam(network.parameters(), rate, betas=(0.5, 0.999), fused=True)
+    labels = torch.arange(setup.classes, device=setup.device)
+    chunk = classes_per_pass(setup, images_per_class)
+
+    def draw() -> Tensor:
+        noise = torch.randn(setup.classes, NOISE_SIZE, generator=generator)
+        return torch.cat([noise, torch.eye(setup.classes)], 1).to(setup.device)
+
+    inputs = draw()
+    for _ in range(steps):
+        images = network(inputs)
+        gradients = [
+            gradient(lambda part, classes=classes: loss(part, classes), part)
+            for part, classes in zip(images.split(chunk), labels.split(chunk), strict=True)
+        ]
+        images.backward(torch.cat(gradients))
+        optimizer.step()
+        optimizer.zero_grad()
+        if fresh_noise:
+            inputs = draw()
+    with torch.no_grad():
+        return network(inputs)
+
+
+def gradient(function: Callable[..., Tensor], at: Tensor) -> Tensor:
+    """Return the gradient of the sum of ``function``, with zeros where it overflows."""
+    at = at.detach().requires_grad_()
+    return torch.autograd.grad(function(at).sum(), at)[0].nan_to_num_(0, 0, 0)
+
+
+def knowledge_loss(before: Tensor, after: Tensor, classes: Tensor, gamma: float) -> Tensor:
+    """Equation 2: γ₁ · StD(G(x)) + (1 − γ₁) · (1 − T(x)[l]), for each sample x of class l.
+
+    ``before`` and ``after`` are the probabilities given by the previous global model G and by the
+    mean upload T, shaped (samples, classes). StD is the sample standard deviation.
+    """
+    return gamma * before.std(1) + (1 - gamma) * (1 - after.gather(1, classes[:, None])[:, 0])
+
+
+def knowledge_objective(previous: Network, mean_upload: Network, gamma: float) -> Loss:
+    """Return Step 1's loss, which asks for samples that T recognises and G does not."""
+    return lambda images, classes: knowledge_loss(
+        previous(images).softmax(1), mean_upload(images).softmax(1), classes, gamma
+    )
+
+
+def _generator_network(setup: Setup) -> nn.Module:
+    channels, height, width = setup.shape
+    return nn.Sequential(
+        nn.Linear(NOISE_SIZE + setup.classes, 256),
+        nn.LeakyReLU(0.2),
+        nn.Linear(256, 512),
+        nn.BatchNorm1d(512, track_running_stats=False),
+        nn.LeakyReLU(0.2),
+        nn.Linear(512, channels * height * width),
+        nn.Tanh(),
+        nn.Unflatten(1, setup.shape),
+    )

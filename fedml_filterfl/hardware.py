@@ -1,0 +1,50 @@
+"""Choosing devices, and preparing the process for many short training steps."""
+
+import ctypes
+import platform
+
+import torch
+
+from fedml_filterfl.errors import InputError
+from fedml_filterfl.settings import Settings
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
+
+
+def training_device(settings: Settings) -> torch.device:
+    """Return the device that holds the data and trains the clients."""
+    if settings.using_gpu is False or (settings.using_gpu == "auto" and not _gpu_count()):
+        return torch.device("cpu")
+    return _gpu(settings.gpu_id, "using_gpu and gpu_id ask")
+
+
+def defense_device(settings: Settings) -> torch.device:
+    """Return the device on which the defense runs its networks."""
+    name = settings.defense_device
+    if name == "cpu" or (name == "auto" and not _gpu_count()):
+        return torch.device("cpu")
+    return _gpu(int(name.partition(":")[2] or settings.gpu_id), "defense_device asks")
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each batch's activations to the system.
+
+    By default it unmaps them after every step, and the next step pays to fault them in again.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
+
+
+def _gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _gpu(index: int, who_asks: str) -> torch.device:
+    if index >= _gpu_count():
+        raise InputError(
+            f"{who_asks} for GPU {index}, but PyTorch finds {_gpu_count()} CUDA devices. "
+            "Use 'auto' to take a GPU only where there is one."
+        )
+    return torch.device("cuda", index)

@@ -1,0 +1,42 @@
+"""Small networks for small images."""
+
+import math
+from collections import OrderedDict
+
+from torch import nn
+
+from fedml_filterfl.data.base import Shape
+from fedml_filterfl.registry import register_model
+from fedml_filterfl.settings import Settings
+
+
+@register_model("cnn")
+def cnn(shape: Shape, classes: int, settings: Settings) -> nn.Module:
+    """Two 5×5 convolutions (16 and 32 channels) with max-pooling, then 128 hidden units."""
+    channels, *sides = shape
+    width = settings.model_width or 16
+    padding = 0 if min(sides) >= 16 else 2  # without it, a smaller image would shrink to nothing
+    shrink = 4 - 2 * padding
+    area = math.prod(((side - shrink) // 2 - shrink) // 2 for side in sides)
+    return nn.Sequential(
+        OrderedDict(
+            conv1=nn.Conv2d(channels, width, 5, padding=padding),
+            pool1=nn.MaxPool2d(2),
+            relu1=nn.ReLU(),
+            conv2=nn.Conv2d(width, 2 * width, 5, padding=padding),
+            pool2=nn.MaxPool2d(2),
+            relu2=nn.ReLU(),
+            flatten=nn.Flatten(),
+            hidden=nn.Linear(2 * width * area, 8 * width),
+            relu3=nn.ReLU(),
+            output=nn.Linear(8 * width, classes),
+        )
+    )
+
+
+@register_model("lr")
+def logistic_regression(shape: Shape, classes: int, settings: Settings) -> nn.Module:
+    """Logistic regression on the pixels."""
+    return nn.Sequential(
+        OrderedDict(flatten=nn.Flatten(), output=nn.Linear(math.prod(shape), classes))
+    )

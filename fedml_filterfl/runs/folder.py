@@ -1,0 +1,105 @@
+"""The files of one run."""
+
+import itertools
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock, Timeout
+
+from fedml_filterfl.errors import InputError
+from fedml_filterfl.settings import files
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fedml_filterfl.settings.config import Config
+
+FORMAT_VERSION = 1
+LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    """Reads and writes a run's files. ``summary.json`` exists only once the run has finished."""
+
+    path: Path
+
+    def write(self, name: str, content: str | bytes) -> None:
+        """Replace a file in one step, so that nobody ever sees half of it."""
+        partial = self.path / f".{name}.partial"
+        try:
+            with partial.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(self.path / name)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def settings(self) -> dict[str, Any]:
+        """Return the run's settings by bare key."""
+        return files.flatten(files.read_yaml(self.path / "config.yaml"))
+
+    def summary(self) -> dict[str, Any]:
+        """Return the finished run's results."""
+        return json.loads((self.path / "summary.json").read_bytes())
+
+    def table(self, name: str) -> "pd.DataFrame":
+        """Return ``metrics`` or ``decisions``."""
+        import pandas as pd
+
+        return pd.read_csv(self.path / f"{name}.csv")
+
+
+def check_vacant(path: Path | None) -> None:
+    """Refuse a ``run_dir`` that holds anything."""
+    if path and path.exists() and (not path.is_dir() or _occupied(path)):
+        raise InputError(
+            f"run_dir {path} is not empty, and a run never overwrites results. "
+            "Choose another, or set run_dir=null for a new folder under runs/."
+        )
+
+
+@contextmanager
+def claim_folder(config: "Config") -> Iterator[RunFolder]:
+    """Make the run's folder, write its config, and keep other runs out of it."""
+    path = config.settings.run_dir
+    try:
+        path = path or _new_folder(Path("runs").absolute(), config.label)
+        path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path / LOCK)
+        lock.acquire(blocking=False)
+    except Timeout as error:
+        raise InputError(f"another run is using {path}") from error
+    except OSError as error:
+        raise InputError(f"cannot write the run folder: {error}") from error
+    try:
+        check_vacant(path)
+        folder = RunFolder(path)
+        document = config.document()
+        document["tracking_args"]["run_dir"] = None  # so that a repeat gets a folder of its own
+        folder.write("config.yaml", files.dump_yaml(document))
+        yield folder
+    finally:
+        lock.release()
+
+
+def _occupied(path: Path) -> bool:
+    return any(entry.name != LOCK for entry in path.iterdir())
+
+
+def _new_folder(parent: Path, label: str) -> Path:
+    parent.mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        path = parent / (label if number == 1 else f"{label}-{number}")
+        try:
+            path.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return path

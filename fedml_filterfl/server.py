@@ -1,0 +1,148 @@
+"""The server's round, the same on every backend: open, aggregate, close."""
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+from fedml_filterfl import seeds
+from fedml_filterfl.attacks.adversary import Adversary
+from fedml_filterfl.client import Assignment, Upload, Worker
+from fedml_filterfl.defenses.base import Decision, Defense, Round, Verdict
+from fedml_filterfl.defenses.ideal import Ideal
+from fedml_filterfl.evaluation import accuracy
+from fedml_filterfl.runs.recorder import Recorder
+from fedml_filterfl.screening import find_fault
+from fedml_filterfl.settings import Settings
+from fedml_filterfl.task import Task
+from fedml_filterfl.updates import Layout, State, Weights, snapshot, to_device
+
+
+class Server:
+    """Holds the run's state. A FedML engine calls its steps in turn and moves the models."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        task: Task,
+        defense: Defense,
+        adversary: Adversary | None,
+        recorder: Recorder,
+    ) -> None:
+        self._settings, self._task, self._recorder = settings, task, recorder
+        self._defense, self._adversary = defense, adversary
+        self._model = copy.deepcopy(task.model)
+        self._layout = Layout.of(task.model)
+        self._planner = Worker(settings, task, defense)
+        self._memories: dict[int, State] = {}
+        self._seconds: Counter[str] = Counter()
+        self._opened_at = 0.0
+        self.round = 0
+        """The open round; between rounds, the last one closed."""
+        self.weights = snapshot(task.model)
+        """The global model; in an open round, as it is sent out."""
+        self.assignments: list[Assignment] = []
+        self.decisions: dict[int, Decision] = {}
+        """By client. Empty until the open round has been aggregated."""
+
+    @property
+    def finished(self) -> bool:
+        """Between rounds, whether the last has been played."""
+        return self.round >= self._settings.comm_round
+
+    def open_round(self) -> None:
+        """Start the next round: set ``assignments``, and ``weights`` to send with them."""
+        self.round += 1
+        self.decisions = {}
+        with self._step("defense", "broadcast") as generator:
+            self.weights = self._defense.before_broadcast(self.weights, self.round, generator)
+        with self._step("train", "sampling") as generator:
+            order = torch.randperm(len(self._task.clients), generator=generator)
+            clients = sorted(order[: self._settings.client_num_per_round].tolist())
+            coalition = {}
+            if adversary := self._adversary:
+                clients = adversary.enlist(self.round, clients)
+                attackers = [c for c in clients if adversary.poisons(self.round, c)]
+                adversary.prepare(
+                    self.round,
+                    attackers,
+                    lambda c: self._planner.begin(Assignment(self.round, c), self.weights, "plan"),
+                )
+                coalition = dict.fromkeys(attackers, adversary.state_dict())
+        self.assignments = [
+            Assignment(self.round, c, self._memories.get(c, {}), coalition.get(c)) for c in clients
+        ]
+        self._opened_at = time.perf_counter()
+
+    def aggregate(self, uploads: Sequence[Upload]) -> Weights:
+        """Screen the uploads, let the defense judge the rest, and return the new model."""
+        self._seconds["train"] += time.perf_counter() - self._opened_at
+        self._memories |= {upload.client: upload.memory for upload in uploads if upload.memory}
+        with self._step("defense", "defense") as generator:
+            sound = []
+            for upload in sorted(uploads, key=lambda upload: upload.client):
+                if fault := find_fault(upload.weights, self.weights):
+                    self.decisions[upload.client] = Decision(None, True, None, f"screened: {fault}")
+                    self._recorder.say(f"Round {self.round}: client {upload.client}: {fault}")
+                else:
+                    sound.append(upload)
+            if not sound:
+                return self.weights
+            verdict = self._defend(sound, generator)
+        self.decisions |= zip((u.client for u in sound), verdict.decisions, strict=True)
+        self._recorder.keep_pictures(verdict.pictures)
+        return verdict.weights
+
+    def close_round(self, weights: Weights) -> None:
+        """Adopt the new global model, test it if that is due, and record the round."""
+        weights = to_device(weights, self._task.device)
+        if fault := find_fault(weights, self.weights):
+            raise RuntimeError(f"round {self.round} gave an unusable global model: {fault}")
+        self._model.load_state_dict(weights)
+        self.weights = snapshot(self._model)
+        with self._step("evaluate", "evaluate"):
+            metrics = self._evaluate()
+        self._recorder.record(self.round, self.decisions, self._poisoned(), metrics, self._seconds)
+
+    def finish(self) -> None:
+        """Write the final model, the summary and the report."""
+        facts = self._adversary.facts() if self._adversary else {}
+        self._recorder.finish(self.weights, self._seconds, facts)
+
+    def _defend(self, uploads: Sequence[Upload], generator: torch.Generator) -> Verdict:
+        by_samples = self._settings.client_weighting == "samples"
+        round = Round(
+            self.round,
+            self.weights,
+            [to_device(upload.weights, self._task.device) for upload in uploads],
+            [upload.client for upload in uploads],
+            [upload.samples if by_samples else 1 for upload in uploads],
+            self._layout,
+            generator,
+        )
+        if type(self._defense) is Ideal:
+            return self._defense.aggregate_knowing(round, self._poisoned())
+        return self._defense.aggregate(round)
+
+    def _evaluate(self) -> dict[str, float] | None:
+        adversary = self._adversary
+        due = self.finished or self.round % self._settings.frequency_of_the_test == 0
+        if not (due or (adversary and adversary.wants_evaluation(self.round))):
+            return None
+        ma = accuracy(self._model, self._task.test_images, self._task.test_labels)
+        return {"ma": ma} | (adversary.evaluate(self._model) if adversary else {})
+
+    def _poisoned(self) -> set[int]:
+        return {a.client for a in self.assignments if a.coalition is not None}
+
+    @contextmanager
+    def _step(self, account: str, purpose: str) -> Iterator[torch.Generator]:
+        """Give a step of the round its own randomness, and add its time to ``account``."""
+        started = time.perf_counter()
+        generator = seeds.generator(self._settings.random_seed, purpose, self.round)
+        with seeds.global_randomness(generator):
+            yield generator
+        self._seconds[account] += time.perf_counter() - started

@@ -1,0 +1,36 @@
+"""The settings of a run, under FedML's section names and, where it has them, FedML's keys."""
+
+from fedml_filterfl.component import Options
+from fedml_filterfl.settings.attack import AttackArgs
+from fedml_filterfl.settings.backend import CommArgs, DeviceArgs, TrackingArgs
+from fedml_filterfl.settings.data import DataArgs, ModelArgs
+from fedml_filterfl.settings.defense import DefenseArgs
+from fedml_filterfl.settings.training import CommonArgs, TrainArgs, ValidationArgs
+
+SECTIONS: dict[str, type[Options]] = {
+    "common_args": CommonArgs,
+    "comm_args": CommArgs,
+    "data_args": DataArgs,
+    "model_args": ModelArgs,
+    "train_args": TrainArgs,
+    "validation_args": ValidationArgs,
+    "device_args": DeviceArgs,
+    "attack_args": AttackArgs,
+    "defense_args": DefenseArgs,
+    "tracking_args": TrackingArgs,
+}
+
+
+class Settings(
+    CommonArgs,
+    CommArgs,
+    DataArgs,
+    ModelArgs,
+    TrainArgs,
+    ValidationArgs,
+    DeviceArgs,
+    AttackArgs,
+    DefenseArgs,
+    TrackingArgs,
+):
+    """Every section in one namespace, as FedML flattens them."""

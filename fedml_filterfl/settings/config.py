@@ -1,0 +1,182 @@
+"""Checking a whole config: every problem at once, before anything trains."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from fedml_filterfl.component import Options
+from fedml_filterfl.errors import InputError, suggest
+from fedml_filterfl.registry import ATTACKS, DATASETS, DEFENSES, MODELS, Registry, load_plugin
+from fedml_filterfl.settings import SECTIONS, Settings, fedml_keys, files
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+@dataclass(frozen=True)
+class Config:
+    """A checked config: the shared settings, and those of each algorithm in use, by name."""
+
+    settings: Settings
+    attacks: Mapping[str, Options]
+    defenses: Mapping[str, Options]
+    notices: tuple[str, ...] = ()
+
+    @property
+    def label(self) -> str:
+        """A short description, fit for a folder's name."""
+        attack = self.settings.attack_type if self.settings.enable_attack else "clean"
+        defense = "+".join(self.defenses) or "fedavg"
+        return f"{self.settings.dataset}-{attack}-{defense}".replace(":", "_").replace("/", "_")
+
+    def document(self) -> dict[str, dict[str, Any]]:
+        """Return every setting as resolved, in sections, as plain YAML values."""
+        values = {
+            key: value[0] if isinstance(value, list) and len(value) == 1 else value
+            for key, value in self.settings.model_dump(mode="json").items()
+        }
+        sections = {
+            name: {key: values[key] for key in section.model_fields}
+            for name, section in SECTIONS.items()
+        }
+        for section, algorithms in (("attack_args", self.attacks), ("defense_args", self.defenses)):
+            for name, options in algorithms.items():
+                own = options.model_dump(mode="json")
+                sections[section] |= {f"{name}_{key}": value for key, value in own.items()}
+        return sections
+
+
+def load_config(config: str | Path, overrides: Iterable[str] | Mapping[str, Any] = ()) -> Config:
+    """Read and check a config file, run folder or preset, with overrides by bare key.
+
+    Raises:
+        InputError: with every problem found.
+    """
+    path = files.locate(config)
+    if not isinstance(overrides, Mapping):
+        overrides = files.parse_overrides(overrides)
+    values = files.apply_overrides(files.flatten(files.read_yaml(path)), overrides)
+    return check_config(values, Path() if "plugins" in overrides else path.parent)
+
+
+def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
+    """Check flat settings. Plugin files are relative to ``folder``."""
+    problems: list[str] = []
+    values = _resolve_switches(values)
+    settings = _validate(Settings, values, "", problems)
+    plugins = tuple(
+        str((folder / Path(name).expanduser()).resolve()) if name.endswith(".py") else name
+        for name in settings.plugins
+    )
+    for plugin in plugins:
+        load_plugin(plugin)
+
+    problems += _unknown_keys(values)
+    _look_up(DATASETS, "dataset", [settings.dataset], problems)
+    _look_up(MODELS, "model", [settings.model], problems)
+    attack_names = [settings.attack_type] if settings.enable_attack else []
+    attacks = _look_up(ATTACKS, "attack_type", attack_names, problems)
+    defense_names = settings.defense_type if settings.enable_defense else ()
+    defenses = _look_up(DEFENSES, "defense_type", defense_names, problems)
+    options = [
+        {name: _validate(cls.Settings, values, f"{name}_", problems) for name, cls in used.items()}
+        for used in (attacks, defenses)
+    ]
+    problems += _contradictions(settings)
+    problems += [
+        f"{key}: this FedML feature is not supported here; switch it off"
+        for key in fedml_keys.switched_on(values, fedml_keys.UNSUPPORTED_SWITCHES)
+    ]
+    if problems:
+        raise InputError(*problems)
+    notices = tuple(
+        f"{key} is left off: a run contacts nobody"
+        for key in fedml_keys.switched_on(values, fedml_keys.CLOUD_SWITCHES)
+    )
+    return Config(settings.model_copy(update={"plugins": plugins}), options[0], options[1], notices)
+
+
+def _resolve_switches(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn on an attack or defense that is named, and off one that is named ``none``."""
+    resolved = dict(values)
+    for kind in ("attack", "defense"):
+        name, switch = f"{kind}_type", f"enable_{kind}"
+        if isinstance(values.get(name), str) and values[name].strip().lower() == "none":
+            del resolved[name]
+            resolved[switch] = False
+        elif name in values:
+            resolved.setdefault(switch, True)
+    return resolved
+
+
+def _validate(
+    model: type[OptionsT], values: Mapping[str, Any], prefix: str, problems: list[str]
+) -> OptionsT:
+    """Build ``model`` from the keys under ``prefix``.
+
+    A bad value is recorded and its default stands in, so that checking can go on.
+    """
+    own = {name: values[prefix + name] for name in model.model_fields if prefix + name in values}
+    try:
+        return model.model_validate(own)
+    except ValidationError as error:
+        bad: dict[str, list[str]] = {}
+        for item in error.errors():
+            name = str(item["loc"][0]) if item["loc"] else "*"
+            bad.setdefault(name, []).append(item["msg"].removeprefix("Value error, "))
+    for name, messages in bad.items():
+        given = f" (got {reprlib.repr(own[name])})" if name in own else ""
+        problems.append(f"{prefix}{name}: {'; or '.join(dict.fromkeys(messages))}{given}")
+    try:
+        return model.model_validate({name: own[name] for name in own.keys() - bad.keys()})
+    except ValidationError:
+        return model.model_construct()
+
+
+def _look_up(
+    registry: Registry, key: str, names: Iterable[str], problems: list[str]
+) -> dict[str, Any]:
+    found = {}
+    for name in names:
+        try:
+            found[name] = registry[name]
+        except InputError as error:
+            problems.append(f"{key}: {error}")
+    return found
+
+
+def _unknown_keys(values: Mapping[str, Any]) -> list[str]:
+    known = known_keys()
+    return [
+        f"unknown key '{key}'.{suggest(key, known)}"
+        for key in values
+        if key not in known and key not in fedml_keys.ALL
+    ]
+
+
+def known_keys() -> set[str]:
+    """Return every key that has an effect here, those of unused algorithms included."""
+    return set(Settings.model_fields) | {
+        f"{name}_{field}"
+        for registry in (ATTACKS, DEFENSES)
+        for name, algorithm in registry.entries().items()
+        for field in algorithm.Settings.model_fields
+    }
+
+
+def _contradictions(settings: Settings) -> list[str]:
+    problems = []
+    if settings.client_num_per_round > settings.client_num_in_total:
+        problems.append(
+            f"client_num_per_round ({settings.client_num_per_round}) is more than "
+            f"client_num_in_total ({settings.client_num_in_total})"
+        )
+    if settings.enable_attack and settings.attack_start_round > settings.comm_round:
+        problems.append(
+            f"attack_start_round ({settings.attack_start_round}) is after the last round "
+            f"({settings.comm_round}), so nobody would attack"
+        )
+    return problems

@@ -1,0 +1,33 @@
+"""Settings of the data and the model."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from fedml_filterfl.component import Options
+from fedml_filterfl.settings.types import AnyCase, Name, UserPath
+
+
+class DataArgs(Options):
+    """The data set, and how the clients share it."""
+
+    dataset: Name = "mnist"
+    """A name from `filterfl list`."""
+    data_cache_dir: UserPath = Field(Path("data"), validate_default=True)
+    """The folder that holds the data set's files, or a torchvision root. It may be read-only."""
+    partition_method: Annotated[Literal["hetero", "homo"], AnyCase] = "hetero"
+    """`hetero` shares each class by a Dirichlet draw; `homo` is IID."""
+    partition_alpha: PositiveFloat = 0.5
+    """The Dirichlet concentration. Smaller is more skewed."""
+
+
+class ModelArgs(Options):
+    """The network."""
+
+    model: Name = "cnn"
+    """A name from `filterfl list`."""
+    model_width: PositiveInt | None = Field(None, le=1024)
+    """Channels of the first layer; the others scale with it. By default, the model's own."""
+    initial_model: UserPath | None = None
+    """A `model.safetensors` to start from, in place of random weights."""

@@ -1,0 +1,37 @@
+"""Keys of FedML's own that an existing config may hold, and what becomes of them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+CLOUD_SWITCHES = frozenset({"using_mlops", "enable_tracking", "enable_wandb"})
+"""Accepted and left off, with a notice: a run contacts nobody."""
+
+UNSUPPORTED_SWITCHES = frozenset(
+    {"enable_dp", "enable_fhe", "enable_contribution", "fedprox", "nesterov", "lr_scheduler"}
+)
+"""Refused when on: ignoring them would give a result that the config does not describe."""
+
+WITHOUT_EFFECT = frozenset(
+    """
+    ci client_id_list clipping_norm config_version contribution_alg cuda_rpc_gpu_mapping
+    customized_training_mqtt_config customized_training_s3_config deeplearning_backend delta
+    device_type dp_solution_type edge_id enable_cuda_rpc enable_rdp_accountant env_version epsilon
+    global_model_file_path gpu_mapping_file gpu_mapping_key gpu_num_per_server gpu_server_num
+    gpu_util_parse grpc_ipconfig_path is_mobile local_log_output_path local_rank log_file_dir
+    log_server_url master_address max_grad_norm mechanism_type mlops_api_key mlops_project_name
+    mlops_run_name model_file_cache_folder mqtt_config_path n_node_in_silo n_proc_in_silo
+    n_proc_per_node node_rank noise_multiplier rank rdp_alpha role run_device_id run_id run_name
+    s3_config_path scenario sensitivity sys_perf_profiling test_size train_size
+    trpc_master_config_path wandb_entity wandb_group_id wandb_key wandb_name wandb_only_server
+    wandb_project worker_num
+    """.split()  # noqa: SIM905
+)
+"""Accepted and dropped: they configure parts of FedML that the run does not use."""
+
+ALL = CLOUD_SWITCHES | UNSUPPORTED_SWITCHES | WITHOUT_EFFECT
+
+
+def switched_on(values: Mapping[str, Any], keys: frozenset[str]) -> list[str]:
+    """Return those of ``keys`` that ``values`` turns on."""
+    off = ("false", "no", "off", "0", "none", "")
+    return sorted(key for key in keys if str(values.get(key)).lower() not in off)

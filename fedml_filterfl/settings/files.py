@@ -1,0 +1,91 @@
+"""Reading configs and overrides into one flat mapping, and writing YAML."""
+
+import io
+from collections.abc import Iterable, Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from fedml_filterfl.errors import InputError, unknown_name
+
+MAX_BYTES = 1 << 20
+
+
+def presets() -> dict[str, Path]:
+    """Return the configs that ship with the package, by name."""
+    folder = Path(str(files("fedml_filterfl.configs")))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def locate(config: str | Path) -> Path:
+    """Find a config given as a file, a run folder or a preset's name."""
+    path = Path(config).expanduser()
+    name = str(config).lower().removesuffix(".yaml")
+    for candidate in (path, presets().get(name), path / "config.yaml"):
+        if candidate is not None and candidate.is_file():
+            return candidate
+    raise InputError(
+        f"there is no file {path}, and it is an {unknown_name('preset', name, presets())}"
+    )
+
+
+def read_yaml(path: Path) -> dict[Any, Any]:
+    """Read a YAML mapping. YAML 1.2 makes ``1e-3`` a number and a repeated key an error."""
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is over the {MAX_BYTES >> 20} MiB that a config may have")
+        document = YAML(typ="safe", pure=True).load(path)
+    except (OSError, YAMLError, RecursionError, ValueError) as error:
+        hint = "\nYAML indents with spaces, not tabs." if "'\\t'" in str(error) else ""
+        raise InputError(f"cannot read {path}: {error}{hint}") from error
+    if not isinstance(document, dict):
+        raise InputError(f"{path} holds no settings: expected sections such as 'train_args:'")
+    return document
+
+
+def dump_yaml(document: Mapping[str, Any]) -> str:
+    """Return a mapping as YAML text, in its own order."""
+    text = io.StringIO()
+    yaml = YAML()
+    yaml.width = 4096
+    yaml.dump(dict(document), text)
+    return text.getvalue()
+
+
+def flatten(document: Mapping[Any, Any]) -> dict[str, Any]:
+    """Merge a config's sections, as FedML does. A key may also stand outside any section."""
+    values: dict[str, Any] = {}
+    for name, content in document.items():
+        if content is None and str(name).lower().endswith("_args"):
+            continue
+        for raw_key, value in (content if isinstance(content, dict) else {name: content}).items():
+            key = str(raw_key).strip().lower()
+            if values.setdefault(key, value) is not value and values[key] != value:
+                raise InputError(f"{key} is set twice, to different values")
+    return values
+
+
+def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
+    """Read ``key=value`` words. Values stay text, for the key's type to convert, except lists."""
+    values: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = (part.strip() for part in override.partition("="))
+        if not (key and equals and text):
+            raise InputError(f"'{override}' is no override: write key=value, as in comm_round=50")
+        try:
+            structured = text == "null" or (text[0], text[-1]) == ("[", "]")
+            values[key.lower()] = YAML(typ="safe", pure=True).load(text) if structured else text
+        except YAMLError as error:
+            raise InputError(f"cannot read the list in '{override}': {error}") from error
+    return values
+
+
+def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay overrides over a config. Naming an attack or a defense also switches it on."""
+    merged = dict(values)
+    for kind in ("attack", "defense"):
+        if f"{kind}_type" in overrides:
+            merged.pop(f"enable_{kind}", None)
+    return merged | dict(overrides)

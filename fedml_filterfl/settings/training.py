@@ -1,0 +1,55 @@
+"""Settings of the federation and of honest training."""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from fedml_filterfl.component import Options
+from fedml_filterfl.settings.types import AnyCase, Several
+
+
+class CommonArgs(Options):
+    """The run as a whole."""
+
+    random_seed: int = Field(0, ge=0, lt=2**32)
+    """Fixes the partition, the attackers, the sampling and all training."""
+    plugins: Annotated[tuple[str, ...], Several] = ()
+    """Your `.py` files, relative to the config file, or installed modules. They are run as code."""
+
+
+class TrainArgs(Options):
+    """Rounds and local training."""
+
+    federated_optimizer: Annotated[
+        Literal["FedAvg"], BeforeValidator(lambda v: "FedAvg" if str(v).lower() == "fedavg" else v)
+    ] = "FedAvg"
+    """FedML's algorithm."""
+    client_num_in_total: PositiveInt = 100
+    """Clients in the federation; at most one for each training image."""
+    client_num_per_round: PositiveInt = 10
+    """Clients sampled each round."""
+    client_weighting: Annotated[Literal["equal", "samples"], AnyCase] = "equal"
+    """Average uploads equally, as the FilterFL paper does, or by sample count, as FedML does."""
+    comm_round: PositiveInt = 100
+    """Rounds. They are numbered from 1."""
+    epochs: PositiveInt = 2
+    """Local epochs of an honest client."""
+    batch_size: PositiveInt = 64
+    """Local batch size. The last, short batch is kept."""
+    client_optimizer: Annotated[Literal["sgd", "adam"], AnyCase] = "sgd"
+    """Local optimiser, new for each client and round."""
+    learning_rate: PositiveFloat = 0.02
+    """Local rate in round 1."""
+    lr_decay: float = Field(0.998, gt=0, le=1)
+    """Multiplies the honest and the attackers' rates after each round."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD momentum."""
+    weight_decay: NonNegativeFloat = 0.0005
+    """L2 penalty of the local optimiser."""
+
+
+class ValidationArgs(Options):
+    """Testing."""
+
+    frequency_of_the_test: PositiveInt = 5
+    """Measure MA and ASR after every so many rounds, and after the last."""

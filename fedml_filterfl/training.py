@@ -1,0 +1,92 @@
+"""Local training: the one loop that honest clients, attackers and defenses all use."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedml_filterfl.data.base import Batch, ClientData
+from fedml_filterfl.settings import Settings
+from fedml_filterfl.updates import State, Weights
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train in one round."""
+
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    optimizer: str = "sgd"
+
+    @classmethod
+    def honest(cls, settings: Settings, round: int) -> "Recipe":
+        """Return what an honest client does in ``round``."""
+        return cls(
+            settings.epochs,
+            settings.batch_size,
+            settings.learning_rate * settings.lr_decay ** (round - 1),
+            settings.momentum,
+            settings.weight_decay,
+            settings.client_optimizer,
+        )
+
+    def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        """Return a new optimiser."""
+        rate, decay = self.learning_rate, self.weight_decay
+        if self.optimizer == "adam":
+            return torch.optim.Adam(parameters, rate, weight_decay=decay, fused=True)
+        return torch.optim.SGD(parameters, rate, self.momentum, weight_decay=decay, fused=True)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One client's work in one round. Training changes ``model`` in place."""
+
+    round: int
+    client: int
+    model: nn.Module
+    """Starts with the weights ``received``."""
+    received: Weights
+    """The global model. Never change it."""
+    data: ClientData
+    recipe: Recipe
+    generator: torch.Generator
+    memory: State = field(default_factory=dict)
+    """What this client keeps between its turns, wherever they run. Change it in place."""
+
+
+def fit(
+    turn: Turn,
+    *,
+    prepare: Callable[[Tensor, Tensor], Batch] | None = None,
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    after_step: Callable[[], None] | None = None,
+) -> None:
+    """Train the parameters of ``turn.model`` that require gradients.
+
+    Args:
+        turn: the model, data and recipe.
+        prepare: changes each augmented batch of images and labels, as poisoning does.
+        loss: replaces cross-entropy; it gets the images and labels and calls the model itself.
+        after_step: runs, without gradients, after each step, as a projection does.
+    """
+    model, recipe = turn.model.train(), turn.recipe
+    optimizer = recipe.build_optimizer(p for p in model.parameters() if p.requires_grad)
+    for _ in range(recipe.epochs):
+        for images, labels in turn.data.batches(recipe.batch_size, turn.generator):
+            if prepare:
+                images, labels = prepare(images, labels)
+            if len(labels) == 1:  # BatchNorm can refuse one sample; twice the same has its loss
+                images, labels = torch.cat([images, images]), labels.repeat(2)
+            value = loss(images, labels) if loss else F.cross_entropy(model(images), labels)
+            value.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if after_step:
+                with torch.no_grad():
+                    after_step()
