@@ -87,6 +87,10 @@ class Adversary:
         """Return what ``summary.json`` says about the attack."""
         return {"malicious_clients": self.malicious}
 
+    def cautions(self) -> list[str]:
+        """Return what a reader of the results must know about the attack."""
+        return list(dict.fromkeys(self.trigger.cautions() + self._rule.cautions()))
+
     def state_dict(self) -> State:
         """Return what the coalition remembers."""
         return self.trigger.state_dict()

@@ -38,6 +38,13 @@ class Component:
 
     Settings: ClassVar[type[Options]] = Options
 
+    def cautions(self) -> list[str]:
+        """Return what a reader of the results must know, such as a reduced budget.
+
+        The sentences go into ``summary.json``, the report and the terminal.
+        """
+        return []
+
     def state_dict(self) -> "State":
         """Return everything that is remembered between rounds, as named tensors."""
         return {}

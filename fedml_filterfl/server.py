@@ -110,7 +110,9 @@ class Server:
     def finish(self) -> None:
         """Write the final model, the summary and the report."""
         facts = self._adversary.facts() if self._adversary else {}
-        self._recorder.finish(self.weights, self._seconds, facts)
+        parts = (self._defense, self._adversary)
+        cautions = [caution for part in parts if part for caution in part.cautions()]
+        self._recorder.finish(self.weights, self._seconds, facts | {"cautions": cautions})
 
     def _defend(self, uploads: Sequence[Upload], generator: torch.Generator) -> Verdict:
         by_samples = self._settings.client_weighting == "samples"

@@ -29,7 +29,7 @@ def show_results(folders: Sequence[RunFolder]) -> None:
     table.add_row("Seconds", *(f"{summary['seconds']['total']:.1f}" for summary in summaries))
     console.print(table)
     for folder, summary in zip(folders, summaries, strict=True):
-        for caution in summary.get("cautions", []):
+        for caution in summary["cautions"]:
             console.print(f"Note: {caution}", soft_wrap=True)
         console.print(f"Report: {folder.path / 'report.html'}", soft_wrap=True)
 

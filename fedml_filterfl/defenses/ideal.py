@@ -10,6 +10,10 @@ from fedml_filterfl.registry import register_defense
 class Ideal(Defense):
     """A yardstick that is told who attacks, and drops exactly them."""
 
+    def cautions(self) -> list[str]:
+        """Label the results."""
+        return ["'ideal' is a yardstick, not a defense: the simulator tells it who attacks."]
+
     def aggregate_knowing(self, round: Round, poisoned: Collection[int]) -> Verdict:
         """The server calls this in place of ``aggregate``, for this very class and no other."""
         decisions = [

@@ -129,7 +129,8 @@ def _validate(
             bad.setdefault(name, []).append(item["msg"].removeprefix("Value error, "))
     for name, messages in bad.items():
         given = f" (got {reprlib.repr(own[name])})" if name in own else ""
-        problems.append(f"{prefix}{name}: {'; or '.join(dict.fromkeys(messages))}{given}")
+        where = "" if prefix + name == "*" else f"{prefix}{name}: "
+        problems.append(f"{where}{'; or '.join(dict.fromkeys(messages))}{given}")
     try:
         return model.model_validate({name: own[name] for name in own.keys() - bad.keys()})
     except ValidationError:

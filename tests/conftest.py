@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+# One thread here and in every child process: tests run side by side, and must agree bit for bit.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _own_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def real_data():
+    """The folder named by FILTERFL_TEST_DATA, which holds mnist/."""
+    if "FILTERFL_TEST_DATA" not in os.environ:
+        pytest.skip("set FILTERFL_TEST_DATA to a folder that holds mnist/")
+    return Path(os.environ["FILTERFL_TEST_DATA"])

@@ -1,0 +1,57 @@
+"""Small configs, and ways to run them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.settings.config import check_config
+from fedml_filterfl.settings.files import dump_yaml
+from fedml_filterfl.task import load_task
+
+ROOT = Path(__file__).parents[1]
+BIN = Path(sys.executable).parent
+TINY = {
+    "plugins": str(ROOT / "tests" / "tiny.py"),
+    "dataset": "tiny",
+    "model": "tiny_bn",
+    "client_num_in_total": 10,
+    "client_num_per_round": 6,
+    "comm_round": 2,
+    "epochs": 1,
+    "batch_size": 16,
+    "frequency_of_the_test": 1,
+    "using_gpu": False,
+    "defense_device": "cpu",
+    "attack_target": 1,
+    "attack_malicious_fraction": 0.3,
+}
+
+
+def tiny_config(**values):
+    return check_config(TINY | values)
+
+
+def tiny_file(folder, **values):
+    path = folder / "tiny.yaml"
+    path.write_text(dump_yaml({"train_args": TINY | values}))
+    return path
+
+
+def tiny_experiment(**values):
+    config = tiny_config(**values)
+    return Experiment.build(config, load_task(config.settings))
+
+
+def play_round(experiment, server, tamper=lambda uploads: uploads):
+    """Take the place of a FedML engine for one round."""
+    server.open_round()
+    worker = experiment.worker()
+    uploads = [worker.play(a, server.weights, experiment.adversary) for a in server.assignments]
+    server.close_round(server.aggregate(tamper(uploads)))
+
+
+def command(*words, **options):
+    """Run an installed command as a user would."""
+    words = [str(BIN / words[0]), *map(str, words[1:])]
+    return subprocess.run(words, capture_output=True, text=True, timeout=600, **options)
