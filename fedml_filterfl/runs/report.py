@@ -18,31 +18,37 @@ from fedml_filterfl.runs.progress import percent
 MAX_PICTURES = 30
 
 
-def render_report(folder: RunFolder, summary: Mapping[str, Any]) -> str:
-    """Return the page of a run, from the files in its folder."""
+def render_page(template: str, **values: Any) -> str:
+    """Fill one of the page templates. Every value is escaped."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("fedml_filterfl", "runs"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
     environment.filters["percent"] = percent
+    return environment.get_template(template).render(values)
+
+
+def render_report(folder: RunFolder, summary: Mapping[str, Any]) -> str:
+    """Return the page of a run, from the files in its folder."""
     metrics, decisions = folder.table("metrics"), folder.table("decisions")
-    return environment.get_template("report.html").render(
+    return render_page(
+        "report.html",
         summary=summary,
         settings=folder.settings(),
         config=(folder.path / "config.yaml").read_text(encoding="utf-8"),
-        curves=figure_uri(figures.curves(metrics)),
-        scores=figure_uri(figures.scores(decisions)) if decisions["score"].count() else None,
+        curves=_figure_uri(figures.curves(metrics)),
+        scores=_figure_uri(figures.scores(decisions)) if decisions["score"].count() else None,
         reasons=decisions["reason"][decisions["excluded"] == 1].value_counts().to_dict(),
         pictures=_pictures(folder),
     )
 
 
-def figure_uri(figure: Figure) -> str:
+def _figure_uri(figure: Figure) -> str:
     """Return a figure as the ``src`` of an image."""
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", dpi=150, metadata={"Date": None})
-    return _uri("image/svg+xml", svg)
+    return data_uri("image/svg+xml", svg)
 
 
 def _pictures(folder: RunFolder) -> dict[str, list[tuple[int, str]]]:
@@ -63,8 +69,9 @@ def _image_uri(image: np.ndarray) -> str:
     pixels = (np.nan_to_num(image).clip(0, 1) * 255).round().astype(np.uint8)
     png = io.BytesIO()
     Image.fromarray(pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels[0]).save(png, "PNG")
-    return _uri("image/png", png)
+    return data_uri("image/png", png)
 
 
-def _uri(media_type: str, content: io.BytesIO) -> str:
+def data_uri(media_type: str, content: io.BytesIO) -> str:
+    """Return a file's content as an address, so that the page holds it."""
     return f"data:{media_type};base64,{base64.b64encode(content.getvalue()).decode()}"

@@ -1,0 +1,1 @@
+"""Studies: grids of runs, and the tables and figures made from their folders."""

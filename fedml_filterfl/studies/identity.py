@@ -1,0 +1,29 @@
+"""Which settings make two runs the same experiment."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fedml_filterfl.settings.backend import CommArgs, DeviceArgs, TrackingArgs
+
+PLACEMENT_KEYS = {*CommArgs.model_fields, *DeviceArgs.model_fields, *TrackingArgs.model_fields}
+
+
+def identity(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Return, as text, the settings that can change a run's result."""
+    values = {key: value for key, value in settings.items() if key not in PLACEMENT_KEYS}
+    if not values.pop("enable_attack"):
+        values = {key: value for key, value in values.items() if not key.startswith("attack_")}
+        values["attack_type"] = "none"
+    if not values.pop("enable_defense"):
+        values["defense_type"] = "none"
+    if values["partition_method"] == "homo":
+        del values["partition_alpha"]
+    return {key: _text(value) for key, value in values.items() if value not in (None, [])}
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_text, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)

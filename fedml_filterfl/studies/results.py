@@ -1,0 +1,153 @@
+"""Finding runs on disk, and grouping those that differ only in their seed."""
+
+import json
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from fedml_filterfl.errors import InputError, suggest
+from fedml_filterfl.runs.folder import FORMAT_VERSION, RunFolder
+from fedml_filterfl.settings import Settings
+from fedml_filterfl.studies.identity import identity
+
+STATUS_FOLDER = "status"
+STATUS_FORMAT = 1
+LEADING_KEYS = ("dataset", "model", "attack_type", "defense_type")
+# The other attack_ keys have defaults that depend on the attack.
+THREAT_KEYS = {"attack_target", "attack_malicious_fraction", "attack_schedule"}
+
+
+@dataclass(frozen=True)
+class Result:
+    """One run, finished or not."""
+
+    folder: RunFolder
+    settings: Mapping[str, str]
+    summary: Mapping[str, Any] | None = None
+    failure: str | None = None
+    published: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs of one experiment with different seeds."""
+
+    settings: Mapping[str, str]
+    results: Sequence[Result]
+
+    @property
+    def finished(self) -> list[Result]:
+        """The runs that have results."""
+        return [result for result in self.results if result.summary]
+
+    def figure(self, name: str) -> tuple[float | None, float | None]:
+        """Return the mean over seeds, and the sample standard deviation if there are two."""
+        values = [
+            r.summary[name] for r in self.results if r.summary and r.summary.get(name) is not None
+        ]
+        mean = statistics.fmean(values) if values else None
+        return mean, statistics.stdev(values) if len(values) > 1 else None
+
+
+def find_results(folders: Iterable[Path]) -> list[Result]:
+    """Read every run in or under the folders, and those that a sweep has yet to finish."""
+    found: dict[Path, Result] = {}
+    pretraining = set()
+    for folder in map(Path.resolve, folders):
+        if not folder.is_dir():
+            raise InputError(f"{folder} is not a folder")
+        for path in sorted(folder.rglob("config.yaml")):
+            if (path.parent / "decisions.csv").is_file():
+                found.setdefault(path.parent, _read_run(RunFolder(path.parent)))
+        for path in sorted(folder.rglob(f"{STATUS_FOLDER}/*-seed*.json")):
+            status, place = _read_json(path, STATUS_FORMAT), path.parents[1] / path.stem
+            result = found.get(place) or Result(RunFolder(place), identity(status["settings"]))
+            found[place] = replace(result, failure=status["failure"], published=status["published"])
+            if status["pretraining"]:
+                pretraining.add(place)
+    if not found:
+        raise InputError("no runs were found there")
+    return [result for place, result in found.items() if place not in pretraining]
+
+
+def _read_run(folder: RunFolder) -> Result:
+    path = folder.path / "summary.json"
+    try:
+        settings = identity(folder.settings())
+    except KeyError as error:
+        raise InputError(f"{folder.path / 'config.yaml'} has lost its key {error}") from error
+    return Result(folder, settings, _read_json(path, FORMAT_VERSION) if path.is_file() else None)
+
+
+def _read_json(path: Path, newest_format: int) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+        is_newer = content["format_version"] > newest_format
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged: {error!r}") from error
+    if is_newer:
+        raise InputError(f"{path} was written by a newer fedml-filterfl: upgrade to read it")
+    return content
+
+
+def group_results(results: Sequence[Result], pooled: Collection[str] = ()) -> list[Group]:
+    """Group runs whose settings agree in all but the seed and the ``pooled`` keys."""
+    keys = {key for result in results for key in result.settings}
+    if unknown := sorted(set(pooled) - keys):
+        raise InputError(*(f"no run has the setting '{k}'.{suggest(k, keys)}" for k in unknown))
+    free = {"random_seed", *pooled}
+    members: dict[frozenset[tuple[str, str]], list[Result]] = defaultdict(list)
+    seen: dict[frozenset[tuple[str, str]], Result] = {}
+    for result in results:
+        items = frozenset(result.settings.items())
+        if result.summary and (twin := seen.setdefault(items, result)) is not result:
+            raise InputError(
+                f"{twin.folder.path} and {result.folder.path} have the same settings and seed; "
+                "counting both would understate the spread. Name only one of them."
+            )
+        members[frozenset(item for item in items if item[0] not in free)].append(result)
+    groups = [Group(dict(settings), runs) for settings, runs in members.items()]
+    order = differing_keys(groups)
+    return sorted(groups, key=lambda g: [_natural(g.settings.get(key, "")) for key in order])
+
+
+def differing_keys(groups: Sequence[Group]) -> list[str]:
+    """Return the settings that tell the groups apart.
+
+    A setting of an attack or a defense counts only if it differs between users of that algorithm.
+    """
+    keys = sorted({key for group in groups for key in group.settings})
+    keys.sort(key=lambda key: LEADING_KEYS.index(key) if key in LEADING_KEYS else len(LEADING_KEYS))
+    defenses = {name for group in groups for name in group.settings["defense_type"].split(", ")}
+
+    def differs(key: str) -> bool:
+        values = defaultdict(set)
+        for settings in (group.settings for group in groups):
+            values[_scope(key, settings, defenses)].add(settings.get(key))
+        return any(len(found) > 1 for found in values.values())
+
+    return [key for key in keys if differs(key)]
+
+
+def _scope(key: str, settings: Mapping[str, str], defenses: Collection[str]) -> object:
+    """Return what two groups must share for ``key`` to be compared between them."""
+    if key == "partition_alpha":
+        return settings["partition_method"]
+    if key in THREAT_KEYS:
+        return settings["attack_type"] == "none"
+    if key == "attack_type" or (key in Settings.model_fields and not key.startswith("attack_")):
+        return None
+    if key.startswith(tuple(f"{name}_" for name in defenses)):
+        return settings["defense_type"]
+    return settings["attack_type"]
+
+
+def _natural(text: str) -> tuple[int, float, str]:
+    """Sort ``none`` first, then numbers by value, then words."""
+    if re.fullmatch(r"-?\d+(\.\d+)?(e-?\d+)?", text):
+        return 1, float(text), ""
+    return (0 if text in ("", "none") else 2), 0, text

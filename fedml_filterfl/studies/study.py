@@ -1,0 +1,188 @@
+"""A study file, and the runs that it expands to."""
+
+import csv
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, ValidationError
+
+from fedml_filterfl.component import Options
+from fedml_filterfl.errors import InputError, suggest, unknown_name
+from fedml_filterfl.settings import files
+from fedml_filterfl.settings.config import Config, check_config
+from fedml_filterfl.studies.identity import identity
+
+MAX_RUNS = 10_000
+FIGURES = ("ma", "asr", "far", "frr")
+
+Axis = Annotated[
+    list[Any], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)
+]
+
+
+class Variant(Options):
+    """The parts of a study that its small variant may replace."""
+
+    base: str = "mnist"
+    settings: dict[str, Any] = Field(default_factory=dict)
+    grid: dict[str, Axis] = Field(default_factory=dict)
+    pretrain: dict[str, Any] | None = None
+
+
+class Study(Variant):
+    """A study file."""
+
+    small: Variant | None = None
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of a study, with ``run_dir`` set."""
+
+    name: str
+    case: str
+    """The values that it takes from the grid, as text."""
+    config: Config
+    published: Mapping[str, float]
+    """The paper's figures for this case, if the study has them."""
+    is_pretraining: bool = False
+
+
+def study_presets() -> dict[str, Path]:
+    """Return the studies that ship with the package, by name."""
+    folder = files.presets()["mnist"].parent / "studies"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def locate_study(name: str) -> Path:
+    """Find a study given as a file or by name."""
+    path, presets = Path(name).expanduser(), study_presets()
+    if path.is_file():
+        return path
+    if name.lower() in presets:
+        return presets[name.lower()]
+    raise InputError(
+        f"there is no file {path}, and it is an {unknown_name('study', name, presets)}"
+    )
+
+
+def expand(path: Path, out: Path, overrides: Mapping[str, Any], small: bool = False) -> list[Run]:
+    """Return the study's runs, all checked, with any pretraining run first.
+
+    An override of an axis replaces that axis: by its items if it is a list.
+    """
+    study = _read(path, small)
+    grid = {key.strip().lower(): values for key, values in study.grid.items()}
+    grid |= {k: v if isinstance(v, list) else [v] for k, v in overrides.items() if k in grid}
+    overrides = {key: value for key, value in overrides.items() if key not in grid}
+    if not 0 < (count := math.prod(map(len, grid.values()))) <= MAX_RUNS:
+        raise InputError(f"{path} expands to {count} runs; a study may have 1 to {MAX_RUNS}")
+    planner = _Planner(path, out.absolute(), study, overrides)
+
+    runs, shared = [], {}
+    if study.pretrain is not None:
+        runs.append(planner.plan({}, files.flatten(study.pretrain)))
+        shared["initial_model"] = str(planner.out / runs[0].name / "model.safetensors")
+    problems: list[str] = []
+    for combination in itertools.product(*grid.values()):
+        case = dict(shared)
+        for key, value in zip(grid, combination, strict=True):
+            case |= files.flatten(value) if isinstance(value, dict) else {key: value}
+        try:
+            runs.append(planner.plan(case))
+        except InputError as error:
+            problems += error.problems
+    if problems:
+        raise InputError(*dict.fromkeys(problems))
+    return list({run.name: run for run in runs}.values())
+
+
+def _read(path: Path, small: bool) -> Variant:
+    document = {str(key).lower(): value for key, value in files.read_yaml(path).items()}
+    try:
+        study = Study.model_validate(document)
+    except ValidationError as error:
+        raise InputError(
+            *(
+                f"{path}: unknown key '{item['loc'][-1]}'; a study has base, settings, grid, "
+                f"pretrain and small.{suggest(str(item['loc'][-1]), Study.model_fields)}"
+                if item["type"] == "extra_forbidden"
+                else f"{path}: {'.'.join(map(str, item['loc']))}: {item['msg']}"
+                for item in error.errors()
+            )
+        ) from error
+    if not small:
+        return study
+    if study.small is None:
+        raise InputError(f"{path} has no 'small' variant")
+    changes = study.small.model_dump(exclude_unset=True)
+    merged = {name: getattr(study, name) | changes.get(name, {}) for name in ("settings", "grid")}
+    return study.model_copy(update=changes | merged)
+
+
+class _Planner:
+    """Turns one case of the grid into a checked run."""
+
+    def __init__(self, path: Path, out: Path, study: Variant, overrides: Mapping[str, Any]) -> None:
+        self.out = out
+        self._folder, self._study, self._overrides = path.parent, study, overrides
+        self._bases: dict[str, tuple[Path, dict[str, Any]]] = {}
+        self._published = _read_published(path.with_suffix(".csv"))
+
+    def plan(self, case: Mapping[str, Any], pretraining: Mapping[str, Any] | None = None) -> Run:
+        layers = [files.flatten(self._study.settings), dict(case), dict(self._overrides)]
+        layers.append(dict(pretraining or {}))
+        names = [layer.pop("base") for layer in layers if "base" in layer]
+        folder, values = self._base(str(names[-1]) if names else self._study.base)
+        for layer in layers:
+            values = files.apply_overrides(values, layer)
+            if "plugins" in layer:
+                folder = Path() if layer is layers[2] else self._folder
+        config = check_config(values, folder)
+        settings = files.flatten(config.document())
+        # The digest keeps runs with different settings apart, whatever the study was called.
+        digest = hashlib.sha256(json.dumps(identity(settings), sort_keys=True).encode()).hexdigest()
+        label = config.label if pretraining is None else "pretraining"
+        label = re.sub(r"[^\w+-]", "_", label)
+        name = f"{label}-seed{config.settings.random_seed}-{digest[:8]}"
+        published = next((f for where, f in self._published if _matches(where, settings)), {})
+        where = config.settings.model_copy(update={"run_dir": self.out / name})
+        text = " ".join(f"{key}={value}" for key, value in case.items() if key != "initial_model")
+        return Run(name, text, replace(config, settings=where), published, pretraining is not None)
+
+    def _base(self, name: str) -> tuple[Path, dict[str, Any]]:
+        if name not in self._bases:
+            beside = self._folder / Path(name).expanduser()
+            path = files.locate(beside if beside.is_file() else name)
+            self._bases[name] = path.parent, files.flatten(files.read_yaml(path))
+        return self._bases[name]
+
+
+def _read_published(path: Path) -> list[tuple[dict[str, str], dict[str, float]]]:
+    """Read the table beside a study: columns of settings, then of figures."""
+    if not path.is_file():
+        return []
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            rows = [{k.strip().lower(): v for k, v in r.items() if v} for r in csv.DictReader(file)]
+        return [
+            (
+                {key: value for key, value in row.items() if key not in FIGURES},
+                {key: float(value) for key, value in row.items() if key in FIGURES},
+            )
+            for row in rows
+        ]
+    except (ValueError, AttributeError) as error:
+        raise InputError(f"cannot read the published figures in {path}: {error}") from error
+
+
+def _matches(where: Mapping[str, str], settings: Mapping[str, Any]) -> bool:
+    shown = identity(settings)
+    return all(shown.get(key) == value.strip().lower() for key, value in where.items())

@@ -1,0 +1,151 @@
+"""Running a study's runs side by side, each in a process of its own."""
+
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from joblib import cpu_count
+from rich.console import Console
+
+from fedml_filterfl.errors import InputError
+from fedml_filterfl.runs.folder import RunFolder
+from fedml_filterfl.runs.progress import percent
+from fedml_filterfl.settings import files
+from fedml_filterfl.settings.config import check_config
+from fedml_filterfl.studies.results import STATUS_FOLDER, STATUS_FORMAT
+from fedml_filterfl.studies.study import Run
+
+
+def state(run: Run) -> str:
+    """Return ``finished``, ``started`` or ``new``."""
+    path = _folder(run).path
+    if (path / "summary.json").is_file():
+        return "finished"
+    return "started" if (path / "config.yaml").is_file() else "new"
+
+
+def sweep(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:
+    """Finish every run that can be finished, and return those that failed.
+
+    By default there is one job for each GPU, or without GPUs for each core.
+    """
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    on_gpu = any(run.config.settings.using_gpu is not False for run in runs)
+    gpus = torch.cuda.device_count() if on_gpu else 0
+    jobs = jobs or gpus or cpu_count()
+    threads = min(torch.get_num_threads(), max(1, cpu_count() // jobs))
+    for run in runs:
+        _write_status(run, None)
+    waiting = [run for run in runs if state(run) != "finished"]
+    done = len(runs) - len(waiting)
+    console.print(f"{len(runs)} runs, {done} already finished; up to {jobs} at a time")
+
+    # A fork server imports PyTorch and FedML once, which saves every run several seconds.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["fedml_filterfl.launch", "fedml_filterfl.adapter.standalone"])
+    active: dict[int, tuple[Run, Any]] = {}
+    failed: list[Run] = []
+    try:
+        while waiting or active:
+            pretraining = any(run.is_pretraining for run, _ in active.values())
+            if waiting and len(active) < jobs and not pretraining:
+                run, slot = waiting.pop(0), min(set(range(jobs)) - active.keys())
+                values = files.flatten(run.config.document())
+                if gpus > 1:
+                    values["gpu_id"] = (values["gpu_id"] + slot) % gpus
+                process = context.Process(target=_work, args=(values, _log(run), threads))
+                process.start()
+                active[slot] = run, process
+                continue
+            ended = wait([process.sentinel for _, process in active.values()])
+            for slot in [slot for slot, (_, p) in active.items() if p.sentinel in ended]:
+                run, process = active.pop(slot)
+                process.join()
+                done += 1
+                console.print(
+                    f"[{done}/{len(runs)}] {run.name}: {_conclude(run, process.exitcode)}"
+                )
+                if state(run) != "finished":
+                    failed.append(run)
+    finally:
+        for _, process in active.values():
+            process.terminate()
+        for _, process in active.values():
+            process.join()
+    return failed
+
+
+def _conclude(run: Run, status: int) -> str:
+    """Describe how a run ended, and record a failure."""
+    if state(run) == "finished":
+        summary = _folder(run).summary()
+        return f"MA {percent(summary['ma'])}  ASR {percent(summary['asr'])}"
+    lines = _log(run).read_text(encoding="utf-8", errors="replace").splitlines()
+    cause = lines[-1] if status > 0 and lines else f"killed by signal {-status}"
+    _write_status(run, cause)
+    return f"FAILED: {cause} (see {_log(run)})"
+
+
+def _work(values: dict[str, Any], log: Path, threads: int) -> None:
+    """The whole life of one run's process."""
+    from fedml_filterfl.launch import run
+
+    os.setpgid(0, 0)  # Ctrl-C goes to the sweep alone, which then stops each run once
+    with log.open("a") as file:
+        os.dup2(file.fileno(), sys.stdout.fileno())
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    threading.Thread(target=_stop_with_parent, daemon=True).start()
+    torch.set_num_threads(threads)
+    try:
+        # Waits for another shard that is doing the same pretraining, or a run still stopping.
+        with FileLock(log.with_suffix(".lock")):
+            run(check_config(values), resume=True)
+    except InputError as error:
+        sys.exit(" ".join(str(error).split()))
+    except Exception as error:
+        traceback.print_exc()
+        sys.exit(" ".join(f"{type(error).__name__}: {error}".split()))
+
+
+def _stop_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _write_status(run: Run, failure: str | None) -> None:
+    """Tell reports that this run belongs in the table, whether or not it finishes."""
+    status = {
+        "format_version": STATUS_FORMAT,
+        "settings": files.flatten(run.config.document()),
+        "published": run.published,
+        "pretraining": run.is_pretraining,
+        "failure": failure,
+    }
+    log = _log(run)
+    try:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(log.parent / ".lock"):
+            RunFolder(log.parent).write(f"{run.name}.json", json.dumps(status, indent=2))
+    except OSError as error:
+        raise InputError(f"cannot write the study's folder: {error}") from error
+
+
+def _folder(run: Run) -> RunFolder:
+    assert run.config.settings.run_dir is not None
+    return RunFolder(run.config.settings.run_dir)
+
+
+def _log(run: Run) -> Path:
+    return _folder(run).path.parent / STATUS_FOLDER / f"{run.name}.log"
