@@ -1,12 +1,13 @@
 """The learning task of a run: the clients' data, the test set and the first model."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
 from fedml_filterfl import seeds
+from fedml_filterfl.data.augment import AUGMENTATIONS
 from fedml_filterfl.data.base import ClientData, ImageData, Shape, Share
 from fedml_filterfl.data.partition import partition
 from fedml_filterfl.errors import InputError
@@ -36,6 +37,8 @@ def load_task(settings: Settings) -> Task:
         data = DATASETS[settings.dataset](settings)
     if not isinstance(data, ImageData):
         raise InputError(f"data set '{settings.dataset}' must return an ImageData")
+    if settings.augmentation != "auto":
+        data = replace(data, augment=AUGMENTATIONS[settings.augmentation])
     data = data.to(device)
     shares = partition(
         data.train_labels,

@@ -1,8 +1,9 @@
 """Images in memory. Outside a model they are always pixels in [0, 1], shaped (N, C, H, W)."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +13,23 @@ from fedml_filterfl.errors import InputError
 Batch = tuple[Tensor, Tensor]
 Shape = tuple[int, int, int]
 Augment = Callable[[Tensor, torch.Generator], Tensor]
+
+MAX_IMAGES = 2_000_000
+MAX_SIDE = 512
+MAX_BYTES = 8 << 30
+
+
+def check_size(count: int, shape: Sequence[int], bytes_each: int = 1) -> None:
+    """Refuse ``count`` images of this shape, before they are read, if they pass a limit."""
+    _, height, width = shape
+    size = count * math.prod(shape) * bytes_each
+    if count > MAX_IMAGES:
+        raise InputError(f"{count:,} images are more than the limit of {MAX_IMAGES:,}")
+    if max(height, width) > MAX_SIDE or size > MAX_BYTES:
+        raise InputError(
+            f"{count:,} images of {width}×{height} take {size / 2**30:.1f} GiB; the limits are "
+            f"{MAX_SIDE} pixels a side and {MAX_BYTES >> 30} GiB. Set a smaller image_size"
+        )
 
 
 def as_pixels(images: Tensor) -> Tensor:
@@ -32,6 +50,13 @@ class ImageData:
     std: Sequence[float] = (0.5,)
     augment: Augment | None = None
     """Applied to each training batch, before any trigger."""
+    names: Sequence[str] = ()
+    """The classes' names by label, if they have any."""
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Any], **details: Any) -> "ImageData":
+        """Build a data set from its four tensors by name."""
+        return cls(**tensors, **details)
 
     def __post_init__(self) -> None:
         _check_split("training", self.train_images, self.train_labels)
@@ -53,6 +78,20 @@ class ImageData:
     def classes(self) -> int:
         """The number of classes."""
         return int(max(self.train_labels.max(), self.test_labels.max())) + 1
+
+    def standardised(self) -> "ImageData":
+        """Return the data set with the mean and deviation of up to 4,096 of its training images."""
+        sample = self.train_images[:: math.ceil(len(self.train_images) / 4096)]
+        moments = torch.zeros(2, self.shape[0], dtype=torch.float64)
+        for batch in sample.split(64):
+            pixels = as_pixels(batch).cpu().double()
+            moments += torch.stack([pixels, pixels.square()]).mean((3, 4)).sum(1) / len(sample)
+        mean, square = moments
+        std = (square - mean.square()).clamp(min=1e-4).sqrt()
+        # Rounded, so that every machine gets the same numbers.
+        return replace(
+            self, mean=mean.round(decimals=4).tolist(), std=std.round(decimals=4).tolist()
+        )
 
     def to(self, device: torch.device) -> "ImageData":
         """Return the data set on ``device``."""

@@ -38,7 +38,7 @@ def fastest_layout(model: nn.Module, shape: Shape, classes: int, name: str) -> n
     failure = None
     # A network that calls ``view`` on its activations works only in the standard layout.
     for layout in (torch.channels_last, torch.contiguous_format):
-        model.to(memory_format=layout)  # type: ignore[call-overload]
+        model.to(memory_format=layout)
         try:
             with torch.no_grad():
                 logits = model.eval()(images)

@@ -20,6 +20,10 @@ class DataArgs(Options):
     """`hetero` shares each class by a Dirichlet draw; `homo` is IID."""
     partition_alpha: PositiveFloat = 0.5
     """The Dirichlet concentration. Smaller is more skewed."""
+    image_size: int | None = Field(None, ge=4, le=512)
+    """Resize all images to squares of this side. By default, the data set's own size."""
+    augmentation: Annotated[Literal["auto", "none", "crop", "crop_flip"], AnyCase] = "auto"
+    """A random shift of up to 4 pixels, and mirroring. `auto` is the data set's own choice."""
 
 
 class ModelArgs(Options):
