@@ -14,7 +14,8 @@ from torch import Tensor
 from fedml_filterfl.component import Options
 from fedml_filterfl.defenses import cgan
 from fedml_filterfl.defenses.base import Decision, Defense, Network, Round, Setup, Verdict
-from fedml_filterfl.defenses.probe import Probe, objective, project, sharpen
+from fedml_filterfl.defenses.probe import Probe, objective, picture, project, sharpen
+from fedml_filterfl.errors import InputError
 from fedml_filterfl.models.base import denormalise
 from fedml_filterfl.registry import register_defense
 from fedml_filterfl.settings.types import Fraction
@@ -27,7 +28,9 @@ def score_triggers(responses: Tensor, classes: Tensor, quantile: float) -> Tenso
     The score is the push towards the trigger's class, in units of a typical upload's whole new
     response. A real trigger is dormant in honest models, so only its owners score high.
     """
-    reference = responses.norm(dim=2).nanquantile(quantile, dim=0)
+    # Between two uploads, interpolating would let an attacker set its own reference.
+    interpolation = "linear" if len(responses) > 2 else "lower"
+    reference = responses.norm(dim=2).nanquantile(quantile, dim=0, interpolation=interpolation)
     return responses[:, torch.arange(len(classes)), classes] / (reference + 0.02)
 
 
@@ -62,9 +65,13 @@ class FilterFL(Defense):
         """Triggers kept for later rounds."""
 
     settings: Settings
+    evidence: Tensor
+    """For each upload of the last round, the trigger that it scored highest on."""
 
     def __init__(self, settings: Settings, setup: Setup) -> None:
         super().__init__(settings, setup)
+        if setup.clients_per_round < 2:
+            raise InputError("filterfl compares uploads, so client_num_per_round must be 2 or more")
         self.load_state_dict(
             {
                 "triggers": torch.empty(0, *setup.shape),
@@ -102,12 +109,14 @@ class FilterFL(Defense):
         classes = torch.cat([self._memory["classes"], classes])
         scores = score_triggers(_new_responses(old, uploads, triggers), classes, settings.quantile)
         self._remember(triggers, classes, scores.nan_to_num(0, 0, 0).amax(0))
+        self.evidence = triggers[scores.argmax(1)]
         decisions = [self._decide(row, classes.cpu()) for row in scores.cpu()]
+        if len(decisions) == 1:
+            decisions = [Decision(None, True, reason="no other upload to compare it with")]
 
         pictures = {"Generated samples": (samples, torch.arange(setup.classes))}
         if len(kept := self._memory["triggers"]):
-            brightest = kept.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-12)
-            pictures["Recovered triggers"] = (0.5 + kept / (2 * brightest), self._memory["classes"])
+            pictures["Recovered triggers"] = (picture(kept), self._memory["classes"])
         return Verdict(round.average(decisions), decisions, pictures)
 
     def _extract_knowledge(

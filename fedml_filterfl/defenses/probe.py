@@ -74,6 +74,11 @@ def sharpen(
         return triggers, value(triggers)
 
 
+def picture(triggers: Tensor) -> Tensor:
+    """Return triggers as images: grey is no change, and each is stretched to full contrast."""
+    return 0.5 + triggers / (2 * triggers.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-12))
+
+
 def _norms(images: Tensor) -> Tensor:
     return torch.linalg.vector_norm(images, dim=(1, 2, 3), keepdim=True)
 

@@ -65,10 +65,15 @@ def _pictures(folder: RunFolder) -> dict[str, list[tuple[int, str]]]:
     }
 
 
-def _image_uri(image: np.ndarray) -> str:
+def as_image(image: np.ndarray) -> Image.Image:
+    """Convert pixels in [0, 1], shaped (C, H, W). Without three channels, show the first."""
     pixels = (np.nan_to_num(image).clip(0, 1) * 255).round().astype(np.uint8)
+    return Image.fromarray(pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels[0])
+
+
+def _image_uri(image: np.ndarray) -> str:
     png = io.BytesIO()
-    Image.fromarray(pixels.transpose(1, 2, 0) if len(pixels) == 3 else pixels[0]).save(png, "PNG")
+    as_image(image).save(png, "PNG")
     return data_uri("image/png", png)
 
 
