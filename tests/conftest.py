@@ -14,8 +14,9 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def _own_working_folder(tmp_path, monkeypatch):
+def _own_folders(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("FILTERFL_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture

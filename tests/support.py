@@ -4,10 +4,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+from click.testing import CliRunner
+
+from fedml_filterfl.cli import main
+from fedml_filterfl.client import Assignment
+from fedml_filterfl.defenses.base import Round
 from fedml_filterfl.experiment import Experiment
 from fedml_filterfl.settings.config import check_config
 from fedml_filterfl.settings.files import dump_yaml
 from fedml_filterfl.task import load_task
+from fedml_filterfl.updates import Layout, snapshot
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent
@@ -51,7 +58,21 @@ def play_round(experiment, server, tamper=lambda uploads: uploads):
     server.close_round(server.aggregate(tamper(uploads)))
 
 
+def first_round(experiment):
+    """What a defense would be given if the first six clients trained honestly."""
+    model, worker = experiment.task.model, experiment.worker()
+    previous, clients = snapshot(model), list(range(6))
+    uploads = [worker.play(Assignment(1, c), previous, None).weights for c in clients]
+    generator = torch.Generator().manual_seed(0)
+    return Round(1, previous, uploads, clients, [1] * 6, Layout.of(model), generator)
+
+
 def command(*words, **options):
     """Run an installed command as a user would."""
     words = [str(BIN / words[0]), *map(str, words[1:])]
     return subprocess.run(words, capture_output=True, text=True, timeout=600, **options)
+
+
+def invoke(*words):
+    """Run ``filterfl`` in this process, which is far quicker."""
+    return CliRunner().invoke(main, [str(word) for word in words], catch_exceptions=False)

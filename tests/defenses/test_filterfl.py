@@ -1,0 +1,120 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fedml_filterfl import InputError, load_config, run
+from fedml_filterfl.defenses.filterfl import score_triggers
+from fedml_filterfl.defenses.probe import Probe, objective, project, sharpen
+from tests.support import first_round, tiny_experiment
+
+SEEDS = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
+
+
+def linear(matrix, bias=0.0):
+    return lambda images: images.flatten(1) @ matrix + bias
+
+
+def test_response_by_hand():
+    samples = torch.tensor([[0.0, 0.0], [0.9, 0.0]]).view(2, 1, 1, 2)
+    probe = Probe(linear(torch.eye(2)), samples, 1)
+    # The second sample is clipped at 1, so it moves by 0.1 and not 0.4; then logits are centred.
+    expected = torch.tensor([[[0.2, -0.2], [0.05, -0.05]]])
+    torch.testing.assert_close(probe(torch.tensor([0.4, 0.0]).view(1, 1, 1, 2)), expected)
+
+
+def test_objective_by_hand():
+    response, old = torch.tensor([[[3.0, -3], [1, -1]]]), torch.tensor([[[1.0, -1], [0, 0]]])
+    value = objective(response, old, torch.tensor([0]), penalty=0.5, gain=2)
+    assert float(value) == pytest.approx(2 * 1.5 - 0.5 * math.sqrt(1.01))
+
+
+def test_scores_by_hand():
+    responses = torch.tensor([[0.0, 1], [0, -2], [3, 4], [-6, 8]])[:, None]  # norms 1, 2, 5, 10
+    scores = score_triggers(responses, torch.tensor([1]), 0.4)
+    torch.testing.assert_close(scores[:, 0], torch.tensor([1.0, -2, 4, 8]) / (2.6 + 0.02))
+    pair = score_triggers(responses[[0, 3]], torch.tensor([1]), 0.4)
+    torch.testing.assert_close(pair[:, 0], torch.tensor([1.0, 8]) / 1.02)
+
+
+@given(SEEDS)
+def test_a_models_bias_towards_its_own_classes_does_not_show(generator):
+    matrix, bias, samples, triggers = (
+        torch.rand(shape, generator=generator)
+        for shape in ((4, 3), (3,), (5, 1, 2, 2), (3, 1, 2, 2))
+    )
+    plain, skewed = Probe(linear(matrix), samples, 8), Probe(linear(matrix, 9 * bias), samples, 2)
+    torch.testing.assert_close(plain(triggers), skewed(triggers))
+
+
+@given(SEEDS, st.floats(0.1, 9))
+def test_projection_shortens_only_what_is_too_long(generator, radius):
+    triggers = torch.randn(6, 3, 2, 2, generator=generator)
+    norms, projected = triggers.flatten(1).norm(dim=1), project(triggers, radius)
+    torch.testing.assert_close(projected.flatten(1).norm(dim=1), norms.clamp(max=radius))
+    assert (torch.cosine_similarity(projected.flatten(1), triggers.flatten(1)) > 0.999).all()
+
+
+def test_sharpening_finds_the_pixel_that_a_model_has_learned():
+    planted = torch.zeros(9, 2)
+    planted[4, 1] = 5
+    samples = torch.zeros(2, 1, 3, 3)
+    upload, previous = (Probe(linear(m), samples, 8) for m in (planted, torch.zeros(9, 2)))
+    start = torch.zeros(1, 1, 3, 3)
+    found, _ = sharpen(upload, previous, start, torch.tensor([1]), steps=8, radius=1, penalty=0.5)
+    torch.testing.assert_close(found.flatten(), torch.eye(9)[4])
+
+
+def test_memory_is_bounded_and_restored():
+    values = {"defense_type": "filterfl", "filterfl_memory": 2, "filterfl_threshold": 0.01}
+    experiment, twin = tiny_experiment(**values), tiny_experiment(**values)
+    experiment.defense.aggregate(first_round(experiment))
+    assert len(experiment.defense.state_dict()["triggers"]) == 2
+    twin.defense.load_state_dict(experiment.defense.state_dict())
+    verdicts = [e.defense.aggregate(first_round(e)) for e in (experiment, twin)]
+    assert verdicts[0].decisions == verdicts[1].decisions
+
+
+def test_an_upload_that_overflows_is_excluded_and_spares_the_others():
+    experiment = tiny_experiment(defense_type="filterfl")
+    round = first_round(experiment)
+    huge = {k: v * 1e30 if k.endswith("weight") else v for k, v in round.uploads[0].items()}
+    verdict = experiment.defense.aggregate(replace(round, uploads=[huge, *round.uploads[1:]]))
+    assert verdict.decisions[0].excluded
+    assert all(decision.score is not None for decision in verdict.decisions[1:])
+    assert max(t.abs().max() for t in verdict.weights.values()) < 100
+
+
+def test_it_never_runs_with_nothing_to_compare():
+    with pytest.raises(InputError, match="client_num_per_round"):
+        tiny_experiment(defense_type="filterfl", client_num_per_round=1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+@pytest.mark.parametrize("values", [{"defense_device": "cuda"}, {"using_gpu": True}])
+def test_a_missing_gpu_is_an_error_and_no_fallback(values):
+    with pytest.raises(InputError, match="CUDA"):
+        tiny_experiment(defense_type="filterfl", **values)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("defense", ["filterfl", "filterfl_paper"])
+def test_the_cgans_take_the_gpu_while_clients_train_on_the_cpu(defense):
+    experiment = tiny_experiment(defense_type=defense, defense_device="auto")
+    verdict = experiment.defense.aggregate(first_round(experiment))
+    assert verdict.pictures["Generated samples"][0].is_cuda
+    assert not any(tensor.is_cuda for tensor in verdict.weights.values())
+
+
+def test_it_stops_badnets_on_real_mnist_and_names_the_target(real_data):
+    values = {"data_cache_dir": real_data / "mnist", "comm_round": 5, "random_seed": 11}
+    values |= {"attack_target": 4, "attack_malicious_fraction": 0.3}
+    undefended = run(load_config("mnist", values | {"defense_type": "none"}))
+    defended = run(load_config("mnist", values))
+    assert undefended.summary()["asr"] > 50
+    assert defended.summary()["asr"] < 3
+    assert defended.summary()["ma"] > 85
+    assert defended.table("decisions").query("excluded == 1").suspected_class.mode()[0] == 4
