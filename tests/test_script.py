@@ -18,6 +18,10 @@ from tests.support import ROOT, command
 fedml = patches.fedml
 
 
+def script_inputs():
+    return (torch.rand(40, 144) - 0.2) / 0.3, torch.arange(40) % 3, nn.Linear(144, 3)
+
+
 @pytest.fixture
 def run_script(monkeypatch, tmp_path):
     """Run a script with flat, normalised inputs, its own trainer and its own aggregator."""
@@ -61,7 +65,7 @@ def run_script(monkeypatch, tmp_path):
             "a_key_of_the_scripts_own": 1,
         }
         args = fedml.init(argparse.Namespace(**settings | values), should_init_logs=False)
-        inputs, labels = (torch.rand(40, 144) - 0.2) / 0.3, torch.arange(40) % 3
+        inputs, labels, model = script_inputs()
         loaders = {c: [(inputs[c::4], labels[c::4])] for c in range(4)}
         dataset = [
             40,
@@ -73,7 +77,6 @@ def run_script(monkeypatch, tmp_path):
             loaders,
             3,
         ]
-        model = nn.Linear(144, 3)
         parts = Trainer(model, args), Aggregator(model, args)
         fedml.FedMLRunner(args, torch.device("cpu"), dataset, model, *parts).run()
         return model
@@ -111,11 +114,14 @@ def test_after_register_all_four_take_effect(run_script, tmp_path):
     assert decisions.excluded.sum() == decisions.malicious.sum() == 2
 
 
-def test_with_no_attack_or_defense_the_script_trains_as_on_stock_fedml(run_script):
-    run, _ = run_script
-    stock = run()
+def test_honest_training_is_the_scripts_own_and_is_averaged(run_script):
     fedml_filterfl.register()
-    torch.testing.assert_close(run(run_dir="ours").weight, stock.weight)
+    model = run_script[0](run_dir="ours", comm_round=1)
+    # One full batch for each client, by plain SGD: their mean is one step on all the data.
+    torch.manual_seed(0)
+    inputs, labels, start = script_inputs()
+    nn.functional.cross_entropy(start(inputs), labels).backward()
+    torch.testing.assert_close(model.weight, start.weight - 0.01 * start.weight.grad)
 
 
 @pytest.mark.parametrize(
