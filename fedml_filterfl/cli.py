@@ -6,18 +6,20 @@ import click
 
 from fedml_filterfl import __version__
 from fedml_filterfl.errors import InputError
+from fedml_filterfl.faults import RunFailed, interrupt_on_sigterm
 
 
 class Command(click.Command):
-    """Reports bad input as one message, with exit status 2."""
+    """Reports bad input as one message, with exit status 2, and a failed run with 1."""
 
     def invoke(self, ctx: click.Context) -> Any:
         """Run the command."""
+        interrupt_on_sigterm()
         try:
             return super().invoke(ctx)
-        except InputError as error:
+        except (InputError, RunFailed) as error:
             click.echo(f"Error: {error}", err=True)
-            ctx.exit(2)
+            ctx.exit(2 if isinstance(error, InputError) else 1)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -29,24 +31,29 @@ def main() -> None:
 @main.command("run", cls=Command)
 @click.argument("words", nargs=-1, metavar="CONFIG [KEY=VALUE]...")
 @click.option("--cf", "--yaml_config_file", "config", metavar="CONFIG", help="FedML's spelling.")
-def run_command(words: tuple[str, ...], config: str | None) -> None:
+@click.option("--resume", is_flag=True, help="Go on with a stopped run, or extend a finished one.")
+def run_command(words: tuple[str, ...], config: str | None, resume: bool) -> None:
     """Run one experiment.
 
     CONFIG is a YAML file, a run folder or a preset from 'filterfl list'. Overrides use the bare
     key, as in comm_round=50.
     """
+    from fedml_filterfl.runs.folder import RunFolder
     from fedml_filterfl.settings.config import load_config
+    from fedml_filterfl.settings.files import locate
 
     if config is None:
         if not words:
             raise click.UsageError("name a config file or a preset; 'filterfl list' shows them")
         config, words = words[0], words[1:]
+    if resume and (path := locate(config)).name == "config.yaml" and RunFolder(path.parent).started:
+        words = (f"run_dir={path.parent.absolute()}", *words)
     checked = load_config(config, words)
 
     from fedml_filterfl.launch import run
     from fedml_filterfl.terminal import show_results
 
-    show_results([run(checked)])
+    show_results([run(checked, resume)])
 
 
 @main.command("demo", cls=Command)

@@ -1,19 +1,24 @@
 """Putting a run together from its config. Any bad input is found before a folder is made."""
 
+import hashlib
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from fedml_filterfl.attacks.adversary import Adversary
 from fedml_filterfl.client import Worker
 from fedml_filterfl.defenses.base import Defense
 from fedml_filterfl.defenses.build import build_defense
 from fedml_filterfl.hardware import defense_device, keep_freed_memory
-from fedml_filterfl.runs.folder import RunFolder, claim_folder
+from fedml_filterfl.runs.checkpoint import Checkpoints
+from fedml_filterfl.runs.folder import RunFolder, check_vacant, claim_folder
 from fedml_filterfl.runs.recorder import Recorder
+from fedml_filterfl.runs.resume import check_resumable
 from fedml_filterfl.server import Server
 from fedml_filterfl.settings.config import Config
-from fedml_filterfl.task import Task
+from fedml_filterfl.task import Task, load_task
 from fedml_filterfl.training import Turn, fit
 
 
@@ -25,6 +30,15 @@ class Experiment:
     task: Task
     defense: Defense
     adversary: Adversary | None
+    from_config: bool = False
+    """Whether the config alone rebuilds the task. That of a user's own script does not."""
+    resume: bool = False
+
+    @classmethod
+    def load(cls, config: Config, resume: bool = False) -> "Experiment":
+        """Build everything from the config. With ``resume``, go on with the run in ``run_dir``."""
+        experiment = cls.build(config, load_task(config.settings))
+        return replace(experiment, from_config=True, resume=resume)
 
     @classmethod
     def build(cls, config: Config, task: Task) -> "Experiment":
@@ -34,6 +48,14 @@ class Experiment:
         adversary = Adversary(config, task) if config.settings.enable_attack else None
         return cls(config, task, defense, adversary)
 
+    @cached_property
+    def data_fingerprint(self) -> str:
+        """A digest of the test set and of each client's size, to tell other data from this."""
+        digest = hashlib.sha256(str([len(data) for data in self.task.clients]).encode())
+        for tensor in (self.task.test_images, self.task.test_labels):
+            digest.update(tensor.cpu().contiguous().numpy().data)
+        return digest.hexdigest()
+
     def worker(self, train_honestly: Callable[[Turn], None] = fit) -> Worker:
         """Return something that plays clients."""
         return Worker(self.config.settings, self.task, self.defense, train_honestly)
@@ -42,10 +64,23 @@ class Experiment:
     def serve(self) -> Iterator[tuple[Server, RunFolder]]:
         """Claim the run folder and yield the server. A clean exit completes the folder."""
         devices = {"training": str(self.task.device), "defense": str(self.defense.setup.device)}
-        with (
-            claim_folder(self.config) as folder,
-            Recorder(self.config, folder, devices) as recorder,
-        ):
-            server = Server(self.config.settings, self.task, self.defense, self.adversary, recorder)
-            yield server, folder
-            server.finish()
+        config = self.config
+        with claim_folder(config) as folder:
+            if self.resume and folder.started:
+                check_resumable(config, folder)
+            else:
+                check_vacant(folder.path)
+            checkpoints = Checkpoints(folder, self.data_fingerprint)
+            resumed = checkpoints.load()
+            with Recorder(config, folder, devices, checkpoints, resumed) as recorder:
+                server = Server(config.settings, self.task, self.defense, self.adversary, recorder)
+                if resumed:
+                    server.restore(resumed)
+                try:
+                    yield server, folder
+                    server.finish()
+                except BaseException:
+                    if self.from_config:
+                        command = shlex.join(["filterfl", "run", str(folder.path), "--resume"])
+                        recorder.say(f"Stopped in round {server.round}. To go on: {command}")
+                    raise

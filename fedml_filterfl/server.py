@@ -14,11 +14,12 @@ from fedml_filterfl.client import Assignment, Upload, Worker
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Verdict
 from fedml_filterfl.defenses.ideal import Ideal
 from fedml_filterfl.evaluation import accuracy
+from fedml_filterfl.runs.checkpoint import Checkpoint
 from fedml_filterfl.runs.recorder import Recorder
 from fedml_filterfl.screening import find_fault
 from fedml_filterfl.settings import Settings
 from fedml_filterfl.task import Task
-from fedml_filterfl.updates import Layout, State, Weights, snapshot, to_device
+from fedml_filterfl.updates import Layout, State, Weights, nest, snapshot, to_device, unnest
 
 
 class Server:
@@ -106,6 +107,19 @@ class Server:
         with self._step("evaluate", "evaluate"):
             metrics = self._evaluate()
         self._recorder.record(self.round, self.decisions, self._poisoned(), metrics, self._seconds)
+        self._recorder.checkpoint(self._state, last=self.finished)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """Go back to the end of the checkpoint's round."""
+        tensors, facts = checkpoint.tensors, checkpoint.facts
+        self.round = facts["round"]
+        self._seconds.update(facts["seconds"])
+        self._model.load_state_dict(unnest("model", tensors))
+        self.weights = snapshot(self._model)
+        self._defense.load_state_dict(unnest("defense", tensors))
+        if self._adversary:
+            self._adversary.load_state_dict(unnest("attack", tensors))
+        self._memories = {c: unnest(f"client/{c}", tensors) for c in facts["remembering"]}
 
     def finish(self) -> None:
         """Write the final model, the summary and the report."""
@@ -113,6 +127,21 @@ class Server:
         parts = (self._defense, self._adversary)
         cautions = [caution for part in parts if part for caution in part.cautions()]
         self._recorder.finish(self.weights, self._seconds, facts | {"cautions": cautions})
+
+    def _state(self) -> Checkpoint:
+        tensors = nest("model", self.weights) | nest("defense", self._defense.state_dict())
+        if self._adversary:
+            tensors |= nest("attack", self._adversary.state_dict())
+        for client, memory in self._memories.items():
+            tensors |= nest(f"client/{client}", memory)
+        facts = {
+            "round": self.round,
+            "rounds": self._settings.comm_round,
+            "test_was_due": self._test_is_due(),
+            "seconds": self._seconds,
+            "remembering": list(self._memories),
+        }
+        return Checkpoint(tensors, facts)
 
     def _defend(self, uploads: Sequence[Upload], generator: torch.Generator) -> Verdict:
         by_samples = self._settings.client_weighting == "samples"
@@ -129,10 +158,13 @@ class Server:
             return self._defense.aggregate_knowing(round, self._poisoned())
         return self._defense.aggregate(round)
 
+    def _test_is_due(self) -> bool:
+        wanted = self._adversary is not None and self._adversary.wants_evaluation(self.round)
+        return wanted or self.round % self._settings.frequency_of_the_test == 0
+
     def _evaluate(self) -> dict[str, float] | None:
         adversary = self._adversary
-        due = self.finished or self.round % self._settings.frequency_of_the_test == 0
-        if not (due or (adversary and adversary.wants_evaluation(self.round))):
+        if not (self.finished or self._test_is_due()):
             return None
         ma = accuracy(self._model, self._task.test_images, self._task.test_labels)
         return {"ma": ma} | (adversary.evaluate(self._model) if adversary else {})

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock, Timeout
 
 from fedml_filterfl.errors import InputError
+from fedml_filterfl.faults import RunFailed
 from fedml_filterfl.settings import files
 
 if TYPE_CHECKING:
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 LOCK = ".lock"
+DEFAULT_PARENT = Path("runs")
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,42 @@ class RunFolder:
 
     path: Path
 
+    @property
+    def started(self) -> bool:
+        """Whether the folder holds a run."""
+        return (self.path / "config.yaml").is_file() and (
+            (self.path / LOCK).exists() or (self.path / "decisions.csv").exists()
+        )
+
+    @property
+    def finished(self) -> bool:
+        """Whether that run has played all its rounds and written its results."""
+        return (self.path / "summary.json").exists()
+
+    def begin(self, config: "Config") -> None:
+        """Write the config. What a shorter run of it left as final results goes first."""
+        for name in ("summary.json", "report.html", "model.safetensors"):
+            (self.path / name).unlink(missing_ok=True)
+        document = config.document()
+        document["tracking_args"]["run_dir"] = None  # so that a repeat gets a folder of its own
+        self.write("config.yaml", files.dump_yaml(document))
+
+    def append(self, name: str, text: str) -> None:
+        """Add whole lines to a file, or nothing if the disk is full."""
+        with _writing(self.path / name), (self.path / name).open("ab", buffering=0) as file:
+            size, rest = file.tell(), text.encode()
+            try:
+                while rest:
+                    rest = rest[file.write(rest) :]
+            except OSError:
+                file.truncate(size)
+                raise
+
     def write(self, name: str, content: str | bytes) -> None:
         """Replace a file in one step, so that nobody ever sees half of it."""
         partial = self.path / f".{name}.partial"
         try:
-            with partial.open("wb") as file:
+            with _writing(self.path / name), partial.open("wb") as file:
                 file.write(content.encode() if isinstance(content, str) else content)
                 file.flush()
                 os.fsync(file.fileno())
@@ -62,15 +95,16 @@ def check_vacant(path: Path | None) -> None:
         raise InputError(
             f"run_dir {path} is not empty, and a run never overwrites results. "
             "Choose another, or set run_dir=null for a new folder under runs/."
+            + (" To continue the run in it, add --resume." if RunFolder(path).started else "")
         )
 
 
 @contextmanager
 def claim_folder(config: "Config") -> Iterator[RunFolder]:
-    """Make the run's folder, write its config, and keep other runs out of it."""
+    """Make the run's folder if need be, and keep other runs out of it."""
     path = config.settings.run_dir
     try:
-        path = path or _new_folder(Path("runs").absolute(), config.label)
+        path = path or _new_folder(DEFAULT_PARENT.absolute(), config.label)
         path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path / LOCK)
         lock.acquire(blocking=False)
@@ -79,18 +113,21 @@ def claim_folder(config: "Config") -> Iterator[RunFolder]:
     except OSError as error:
         raise InputError(f"cannot write the run folder: {error}") from error
     try:
-        check_vacant(path)
-        folder = RunFolder(path)
-        document = config.document()
-        document["tracking_args"]["run_dir"] = None  # so that a repeat gets a folder of its own
-        folder.write("config.yaml", files.dump_yaml(document))
-        yield folder
+        yield RunFolder(path)
     finally:
         lock.release()
 
 
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunFailed(f"cannot write {path}: {error.strerror}") from error
+
+
 def _occupied(path: Path) -> bool:
-    return any(entry.name != LOCK for entry in path.iterdir())
+    return any(entry.name not in (LOCK, ".config.yaml.partial") for entry in path.iterdir())
 
 
 def _new_folder(parent: Path, label: str) -> Path:

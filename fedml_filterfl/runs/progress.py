@@ -14,7 +14,7 @@ def percent(value: float | None) -> str:
 class RoundBar:
     """A progress bar on a terminal. In a log file, a line for each tested round."""
 
-    def __init__(self, rounds: int) -> None:
+    def __init__(self, rounds: int, played: int = 0) -> None:
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._progress = Progress(
             TextColumn("round {task.completed}/{task.total}"),
@@ -27,7 +27,7 @@ class RoundBar:
             refresh_per_second=2,
             disable=not self._console.is_terminal,
         )
-        self._task = self._progress.add_task("", total=rounds)
+        self._task = self._progress.add_task("", total=rounds, completed=played)
         self._latest: Mapping[str, float] = {}
         self._progress.start()
 

@@ -1,26 +1,30 @@
 """Writing a run's results as they come."""
 
 import csv
+import io
 import json
 import platform
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save
 from torch import Tensor
 
 from fedml_filterfl import __version__
 from fedml_filterfl.defenses.base import Decision
+from fedml_filterfl.runs.checkpoint import Checkpoint, Checkpoints
 from fedml_filterfl.runs.folder import FORMAT_VERSION, RunFolder
 from fedml_filterfl.runs.progress import RoundBar
 from fedml_filterfl.runs.summary import measure
 from fedml_filterfl.settings.config import Config
-from fedml_filterfl.updates import State, Weights
+from fedml_filterfl.updates import State, Weights, nest, unnest
 
 STEPS = ("train", "defense", "evaluate")
+TABLES = ("metrics.csv", "decisions.csv")
 
 
 def to_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
@@ -34,13 +38,35 @@ def to_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | Non
 class Recorder:
     """Appends to the CSV files each round, and completes the folder at the end."""
 
-    def __init__(self, config: Config, folder: RunFolder, devices: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        folder: RunFolder,
+        devices: Mapping[str, str],
+        checkpoints: Checkpoints,
+        resumed: Checkpoint | None,
+    ) -> None:
+        """Put the folder back as it was at ``resumed``, or with None as before round 1."""
         self._config, self._folder, self._devices = config, folder, devices
         self._started = time.perf_counter()
+        self._rounds = config.settings.comm_round
         self._excluded = 0
         self._pictures: State = {}
-        self._bar = RoundBar(config.settings.comm_round)
+        self._checkpoints = checkpoints
+        self._tables = {name: bytearray() for name in TABLES}
+        if resumed:
+            self._restore(resumed)
+        folder.begin(config)
+        for name, content in self._tables.items():
+            if content:
+                folder.write(name, bytes(content))
+            else:
+                (folder.path / name).unlink(missing_ok=True)
+        played = resumed.facts["round"] if resumed else 0
+        self._bar = RoundBar(self._rounds, played)
         self.say(f"{config.label} on {devices['training']}, into {folder.path}")
+        if resumed:
+            self.say(f"Resuming after round {played}")
         for notice in config.notices:
             self.say(f"Note: {notice}")
 
@@ -88,6 +114,15 @@ class Recorder:
         self._excluded += sum(bool(decision.excluded) for decision in decisions.values())
         self._bar.update(round, metrics, self._excluded)
 
+    def checkpoint(self, server: Callable[[], Checkpoint], last: bool) -> None:
+        """Save the server's state and the results so far, if it is time or the ``last`` round."""
+        if last or self._checkpoints.due:
+            state = server()
+            tables = {n: torch.tensor(np.frombuffer(t, np.uint8)) for n, t in self._tables.items()}
+            facts = {"excluded": self._excluded, "elapsed": time.perf_counter() - self._started}
+            tensors = state.tensors | nest("tables", tables) | nest("pictures", self._pictures)
+            self._checkpoints.save(Checkpoint(tensors, state.facts | facts))
+
     def finish(
         self, weights: Weights, seconds: Mapping[str, float], facts: Mapping[str, object]
     ) -> None:
@@ -117,11 +152,25 @@ class Recorder:
         folder.write("summary.json", json.dumps(summary, indent=2, allow_nan=False) + "\n")
 
     def _append(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        with (self._folder.path / name).open("a", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-            if file.tell() == 0:
-                writer.writeheader()
-            writer.writerows(rows)
+        text = io.StringIO()
+        writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+        if not self._tables[name]:
+            writer.writeheader()
+        writer.writerows(rows)
+        self._folder.append(name, text.getvalue())
+        self._tables[name] += text.getvalue().encode()
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        facts = checkpoint.facts
+        self._started -= facts["elapsed"]
+        self._excluded = facts["excluded"]
+        self._pictures = unnest("pictures", checkpoint.tensors)
+        for name, content in unnest("tables", checkpoint.tensors).items():
+            self._tables[name] += content.numpy().tobytes()
+        if not facts["test_was_due"] and facts["round"] == facts["rounds"] < self._rounds:
+            # That round was tested only for being the last, which it no longer is.
+            lines = self._tables["metrics.csv"].splitlines(keepends=True)
+            self._tables["metrics.csv"] = bytearray().join(lines[:-1])
 
 
 def _as_text(cell: str) -> str:

@@ -33,3 +33,9 @@ class TrackingArgs(Options):
 
     run_dir: UserPath | None = None
     """A new or empty folder for the results. By default, a new one under `runs/`."""
+
+
+PLACEMENT_KEYS = frozenset(
+    key for section in (CommArgs, DeviceArgs, TrackingArgs) for key in section.model_fields
+)
+"""They may change when a run is resumed, and differ between its processes."""
