@@ -1,25 +1,12 @@
 """The ``filterfl`` command. Heavy imports wait until a command needs them."""
 
-from typing import Any
-
 import click
 
 from fedml_filterfl import __version__
+from fedml_filterfl.command import Command
 from fedml_filterfl.errors import InputError
-from fedml_filterfl.faults import RunFailed, interrupt_on_sigterm
-
-
-class Command(click.Command):
-    """Reports bad input as one message, with exit status 2, and a failed run with 1."""
-
-    def invoke(self, ctx: click.Context) -> Any:
-        """Run the command."""
-        interrupt_on_sigterm()
-        try:
-            return super().invoke(ctx)
-        except (InputError, RunFailed) as error:
-            click.echo(f"Error: {error}", err=True)
-            ctx.exit(2 if isinstance(error, InputError) else 1)
+from fedml_filterfl.faults import interrupt_on_sigterm
+from fedml_filterfl.studies.commands import COMMANDS
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -53,6 +40,7 @@ def run_command(words: tuple[str, ...], config: str | None, resume: bool) -> Non
     from fedml_filterfl.launch import run
     from fedml_filterfl.terminal import show_results
 
+    interrupt_on_sigterm()
     show_results([run(checked, resume)])
 
 
@@ -67,6 +55,7 @@ def demo_command(overrides: tuple[str, ...]) -> None:
     configs = [load_config("demo", [*overrides, f"defense_type={d}"]) for d in ("none", "filterfl")]
     if configs[0].settings.run_dir:
         raise InputError("the demo makes two run folders under runs/, so it takes no run_dir")
+    interrupt_on_sigterm()
     show_results([run(config) for config in configs])
 
 
@@ -85,3 +74,7 @@ def list_command(names: tuple[str, ...], plugins: tuple[str, ...]) -> None:
     for plugin in plugins:
         load_plugin(plugin)
     show_catalogue(names)
+
+
+for command in COMMANDS:
+    main.add_command(command)

@@ -2,8 +2,10 @@
 
 import signal
 
+import click
 
-class RunFailed(Exception):
+
+class RunFailed(click.ClickException):
     """A lost process, a time-out or a full disk. The command prints it and exits with 1."""
 
 

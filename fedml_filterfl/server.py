@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -39,7 +39,7 @@ class Server:
         self._layout = Layout.of(task.model)
         self._planner = Worker(settings, task, defense)
         self._memories: dict[int, State] = {}
-        self._seconds: Counter[str] = Counter()
+        self._seconds: dict[str, float] = defaultdict(float)
         self._opened_at = 0.0
         self.round = 0
         """The open round; between rounds, the last one closed."""

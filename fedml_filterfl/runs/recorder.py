@@ -6,6 +6,7 @@ import json
 import platform
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
 from importlib.metadata import version
 from typing import Any
 
@@ -16,10 +17,12 @@ from torch import Tensor
 
 from fedml_filterfl import __version__
 from fedml_filterfl.defenses.base import Decision
+from fedml_filterfl.runs.cells import as_text
 from fedml_filterfl.runs.checkpoint import Checkpoint, Checkpoints
 from fedml_filterfl.runs.folder import FORMAT_VERSION, RunFolder
 from fedml_filterfl.runs.progress import RoundBar
 from fedml_filterfl.runs.summary import measure
+from fedml_filterfl.runs.tracking import tracking
 from fedml_filterfl.settings.config import Config
 from fedml_filterfl.updates import State, Weights, nest, unnest
 
@@ -63,7 +66,10 @@ class Recorder:
             else:
                 (folder.path / name).unlink(missing_ok=True)
         played = resumed.facts["round"] if resumed else 0
+        self._open = ExitStack()
+        self._log = self._open.enter_context(tracking(config, folder.path, played + 1))
         self._bar = RoundBar(self._rounds, played)
+        self._open.callback(self._bar.close)
         self.say(f"{config.label} on {devices['training']}, into {folder.path}")
         if resumed:
             self.say(f"Resuming after round {played}")
@@ -73,8 +79,8 @@ class Recorder:
     def __enter__(self) -> "Recorder":
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self._bar.close()
+    def __exit__(self, *exception: Any) -> None:
+        self._open.__exit__(*exception)
 
     def say(self, message: str) -> None:
         """Tell the user something."""
@@ -102,7 +108,7 @@ class Recorder:
                 "score": None if decision.score is None else f"{float(decision.score):.6g}",
                 "excluded": int(decision.excluded),
                 "suspected_class": None if decision.suspect is None else int(decision.suspect),
-                "reason": _as_text(decision.reason),
+                "reason": as_text(decision.reason),
             }
             for client, decision in sorted(decisions.items())
         ]
@@ -111,6 +117,7 @@ class Recorder:
             figures = {name: f"{value:.4f}" for name, value in metrics.items()}
             timings = {f"{step}_seconds": f"{seconds[step]:.3f}" for step in STEPS}
             self._append("metrics.csv", [{"round": round, "ma": "", "asr": ""} | figures | timings])
+            self._log(round, metrics)
         self._excluded += sum(bool(decision.excluded) for decision in decisions.values())
         self._bar.update(round, metrics, self._excluded)
 
@@ -171,9 +178,3 @@ class Recorder:
             # That round was tested only for being the last, which it no longer is.
             lines = self._tables["metrics.csv"].splitlines(keepends=True)
             self._tables["metrics.csv"] = bytearray().join(lines[:-1])
-
-
-def _as_text(cell: str) -> str:
-    """Keep a cell on one line, and stop spreadsheets from reading it as a formula."""
-    cell = " ".join(cell.split())
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@")) else cell

@@ -33,6 +33,16 @@ class TrackingArgs(Options):
 
     run_dir: UserPath | None = None
     """A new or empty folder for the results. By default, a new one under `runs/`."""
+    enable_tensorboard: bool = False
+    """Write metrics for TensorBoard, into the run folder."""
+    enable_wandb: bool = False
+    """Send the metrics and settings to Weights & Biases, as the user of `wandb login`."""
+    wandb_project: str = "fedml-filterfl"
+    """The project there."""
+    wandb_entity: str | None = None
+    """The user or team there. By default, the account's own."""
+    run_name: str | None = None
+    """The run's name there. By default, its folder's."""
 
 
 PLACEMENT_KEYS = frozenset(

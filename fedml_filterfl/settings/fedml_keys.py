@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-CLOUD_SWITCHES = frozenset({"using_mlops", "enable_tracking", "enable_wandb"})
+CLOUD_SWITCHES = frozenset({"using_mlops", "enable_tracking"})
 """Accepted and left off, with a notice: a run contacts nobody."""
 
 UNSUPPORTED_SWITCHES = frozenset(
@@ -20,10 +20,10 @@ WITHOUT_EFFECT = frozenset(
     gpu_util_parse grpc_ipconfig_path is_mobile local_log_output_path local_rank log_file_dir
     log_server_url master_address max_grad_norm mechanism_type mlops_api_key mlops_project_name
     mlops_run_name model_file_cache_folder mqtt_config_path n_node_in_silo n_proc_in_silo
-    n_proc_per_node node_rank noise_multiplier rank rdp_alpha role run_device_id run_id run_name
+    n_proc_per_node node_rank noise_multiplier rank rdp_alpha role run_device_id run_id
     s3_config_path scenario sensitivity sys_perf_profiling test_size train_size
-    trpc_master_config_path wandb_entity wandb_group_id wandb_key wandb_name wandb_only_server
-    wandb_project worker_num
+    trpc_master_config_path wandb_group_id wandb_key wandb_name wandb_only_server
+    worker_num
     """.split()  # noqa: SIM905
 )
 """Accepted and dropped: they configure parts of FedML that the run does not use."""
