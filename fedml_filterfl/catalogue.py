@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 from fedml_filterfl.component import Options
 from fedml_filterfl.registry import ATTACKS, DATASETS, DEFENSES, MODELS
 from fedml_filterfl.settings import SECTIONS, files
+from fedml_filterfl.settings.attack import SameAs
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ def catalogue() -> dict[str, list[Entry]]:
     registries = {"defenses": DEFENSES, "attacks": ATTACKS, "datasets": DATASETS, "models": MODELS}
     kinds = {
         kind: [
-            Entry(name, _about(item), _settings(getattr(item, "Settings", Options), f"{name}_"))
+            Entry(name, _about(item), _own_settings(name, item))
             for name, item in registry.entries().items()
         ]
         for kind, registry in registries.items()
@@ -43,6 +44,18 @@ def catalogue() -> dict[str, list[Entry]]:
 
 def _about(item: Any) -> str:
     return inspect.cleandoc(item.__doc__ or "").partition("\n")[0]
+
+
+def _own_settings(name: str, item: Any) -> tuple[tuple[str, str, str], ...]:
+    """List an algorithm's keys and, for an attack, its own defaults for the shared ones."""
+    return _settings(getattr(item, "Settings", Options), f"{name}_") + tuple(
+        (key, f"as {value.key}" if isinstance(value, SameAs) else _as_yaml(value), description)
+        for attribute, description in (
+            ("defaults", "This attack's default."),
+            ("single_defaults", "This attack's default in the single schedule."),
+        )
+        for key, value in getattr(item, attribute, {}).items()
+    )
 
 
 def _settings(options: type[Options], prefix: str) -> tuple[tuple[str, str, str], ...]:

@@ -1,11 +1,25 @@
 """Settings that all attacks share. An attack may bring its own defaults for them."""
 
-from typing import Annotated
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 
 from fedml_filterfl.component import Options
-from fedml_filterfl.settings.types import Fraction, Name, Several
+from fedml_filterfl.settings.types import AnyCase, Fraction, Name, Several
+
+
+@dataclass(frozen=True)
+class SameAs:
+    """Among an attack's defaults, stands for the value of another key."""
+
+    key: str
 
 
 class AttackArgs(Options):
@@ -15,17 +29,45 @@ class AttackArgs(Options):
     """On by default when `attack_type` is given."""
     attack_type: Name = "badnets"
     """A name from `filterfl list`, or `none`."""
+    attack_trigger: Name | None = None
+    """The trigger for an `attack_type` that is a training rule. By default, `badnets`."""
+    attack_training: Name | None = None
+    """The training rule for an `attack_type` that is a trigger. By default, plain training."""
     attack_target: Annotated[tuple[NonNegativeInt, ...], Several, Field(min_length=1)] = (7,)
-    """The class that triggered images should get."""
+    """The class that triggered images should get. In a list, each has its own trigger."""
     attack_malicious_fraction: Fraction = 0.1
     """Share of all clients that are malicious, drawn once."""
     attack_poison_rate: float = Field(0.3, gt=0, le=1)
-    """Share of each of an attacker's batches that is poisoned."""
+    """Share of an attacker's images that is poisoned, for all targets together."""
     attack_epochs: PositiveInt = 6
     """Local epochs of an attacker."""
     attack_learning_rate: PositiveFloat = 0.01
     """An attacker's rate in round 1."""
+    attack_schedule: Annotated[Literal["multiple", "single"], AnyCase] = "multiple"
+    """`multiple`: attackers poison whenever they are sampled. `single`: one forced, scaled shot."""
     attack_start_round: NonNegativeInt = 0
-    """First round with poisoned uploads. Until then attackers train honestly."""
-    attack_schedule: Name = Field("multiple", pattern="^multiple$")
-    """`multiple`: attackers poison whenever they are sampled."""
+    """First round with poisoned uploads. For `single`, 0 is the first of the last tenth."""
+    attack_stop_round: PositiveInt | None = None
+    """Last round with poisoned uploads. Outside these rounds attackers train honestly."""
+    attack_per_round: PositiveInt | None = None
+    """For `multiple`: exactly so many attackers in each round, in place of ordinary sampling."""
+    attack_scale: Annotated[PositiveFloat | Literal["auto"], AnyCase] = 1.0
+    """Multiplies the update. `auto`, the default for `single`, cancels the server's averaging."""
+    attack_scale_buffers: bool = True
+    """Scale BatchNorm statistics too, keeping variances positive."""
+    attack_floor: bool = True
+    """Measure `asr_floor` for an optimised trigger. It doubles the search."""
+
+    @field_validator("attack_target")
+    @classmethod
+    def _distinct(cls, targets: tuple[int, ...]) -> tuple[int, ...]:
+        if len(set(targets)) < len(targets):
+            raise ValueError("names a class twice")
+        return targets
+
+    @field_validator("attack_target", "attack_scale", mode="before")
+    @classmethod
+    def _no_booleans(cls, value: Any) -> Any:
+        if any(isinstance(v, bool) for v in (value if isinstance(value, list) else [value])):
+            raise ValueError("must be a number")
+        return value

@@ -4,14 +4,14 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pydantic import ValidationError
 
 from fedml_filterfl.component import Options
 from fedml_filterfl.errors import InputError, suggest
 from fedml_filterfl.registry import ATTACKS, DATASETS, DEFENSES, MODELS, Registry, load_plugin
-from fedml_filterfl.settings import SECTIONS, Settings, fedml_keys, files
+from fedml_filterfl.settings import SECTIONS, Settings, attack_parts, fedml_keys, files
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -66,6 +66,8 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
     """Check flat settings. Plugin files are relative to ``folder``."""
     problems: list[str] = []
     values = _resolve_switches(values)
+    attack = str(values.get("attack_type")).strip().lower()
+    values = attack_parts.translate_fedml_keys(values, attack, problems)
     settings = _validate(Settings, values, "", problems)
     plugins = tuple(
         str((folder / Path(name).expanduser()).resolve()) if name.endswith(".py") else name
@@ -77,14 +79,12 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
     problems += _unknown_keys(values)
     _look_up(DATASETS, "dataset", [settings.dataset], problems)
     _look_up(MODELS, "model", [settings.model], problems)
-    attack_names = [settings.attack_type] if settings.enable_attack else []
-    attacks = _look_up(ATTACKS, "attack_type", attack_names, problems)
+    attacks: dict[str, Options] = {}
+    if settings.enable_attack:
+        settings, attacks = _check_attack(settings, values, problems)
     defense_names = settings.defense_type if settings.enable_defense else ()
     defenses = _look_up(DEFENSES, "defense_type", defense_names, problems)
-    options = [
-        {name: _validate(cls.Settings, values, f"{name}_", problems) for name, cls in used.items()}
-        for used in (attacks, defenses)
-    ]
+    options = _own_settings(defenses, values, problems)
     problems += _contradictions(settings)
     problems += [
         f"{key}: this FedML feature is not supported here; switch it off"
@@ -96,7 +96,33 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
         f"{key} is left off: a run contacts nobody"
         for key in fedml_keys.switched_on(values, fedml_keys.CLOUD_SWITCHES)
     )
-    return Config(settings.model_copy(update={"plugins": plugins}), options[0], options[1], notices)
+    return Config(settings.model_copy(update={"plugins": plugins}), attacks, options, notices)
+
+
+def _check_attack(
+    settings: Settings, values: Mapping[str, Any], problems: list[str]
+) -> tuple[Settings, dict[str, Options]]:
+    """Return the settings with the attack's own defaults, and the settings of its parts."""
+    try:
+        trigger, rule = attack_parts.choose_parts(settings)
+        parts = {name: ATTACKS[name] for name in (trigger, rule) if name}
+        defaults = attack_parts.own_defaults(list(parts.values()), settings)
+        given = {key: getattr(settings, key) for key in settings.model_fields_set}
+        settings = _validate(Settings, defaults | given, "", problems)
+        options = _own_settings(parts, values, problems)
+        return attack_parts.fix_rounds(settings, parts[trigger].roles(options[trigger])), options
+    except InputError as error:
+        problems += error.problems
+        return settings, {}
+
+
+def _own_settings(
+    algorithms: Mapping[str, Any], values: Mapping[str, Any], problems: list[str]
+) -> dict[str, Options]:
+    return {
+        name: _validate(algorithm.Settings, values, f"{name}_", problems)
+        for name, algorithm in algorithms.items()
+    }
 
 
 def _resolve_switches(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -134,7 +160,7 @@ def _validate(
     try:
         return model.model_validate({name: own[name] for name in own.keys() - bad.keys()})
     except ValidationError:
-        return model.model_construct()
+        return cast(OptionsT, model.model_construct())
 
 
 def _look_up(
@@ -160,11 +186,12 @@ def _unknown_keys(values: Mapping[str, Any]) -> list[str]:
 
 def known_keys() -> set[str]:
     """Return every key that has an effect here, those of unused algorithms included."""
-    return set(Settings.model_fields) | {
+    aliases = {key for keys in attack_parts.FEDML_KEYS.values() for key in keys}
+    return {*Settings.model_fields, *aliases} | {
         f"{name}_{field}"
         for registry in (ATTACKS, DEFENSES)
         for name, algorithm in registry.entries().items()
-        for field in algorithm.Settings.model_fields
+        for field in getattr(algorithm, "Settings", Options).model_fields
     }
 
 
@@ -174,10 +201,5 @@ def _contradictions(settings: Settings) -> list[str]:
         problems.append(
             f"client_num_per_round ({settings.client_num_per_round}) is more than "
             f"client_num_in_total ({settings.client_num_in_total})"
-        )
-    if settings.enable_attack and settings.attack_start_round > settings.comm_round:
-        problems.append(
-            f"attack_start_round ({settings.attack_start_round}) is after the last round "
-            f"({settings.comm_round}), so nobody would attack"
         )
     return problems

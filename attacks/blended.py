@@ -1,0 +1,44 @@
+"""Blended (Chen et al., 2017): x' = (1 − a)·x + a·k, with one key image k for the whole run.
+
+The FilterFL paper's key is a copyrighted picture, so the default here is seeded noise.
+"""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedml_filterfl.attacks.base import Goal, Trigger
+from fedml_filterfl.attacks.pictures import Paths, path_for_target, read_fitted
+from fedml_filterfl.component import Options
+from fedml_filterfl.registry import register_attack
+
+
+@register_attack("blended")
+class Blended(Trigger):
+    """A faint key image over the whole picture."""
+
+    class Settings(Options):
+        alpha: float = Field(0.1, gt=0, lt=1)
+        """The key's weight in the blend."""
+        image: Paths = ()
+        """Your key, one for each target; it is resized. By default, uniform noise."""
+
+    settings: Settings
+
+    def __init__(self, settings: Settings, goal: Goal) -> None:
+        super().__init__(settings, goal)
+        if path := path_for_target(settings.image, goal, "blended_image"):
+            key = read_fitted(path, goal.shape)
+        else:
+            key = torch.rand(goal.shape, generator=goal.generator)
+        self._key = key.to(goal.device)
+
+    def stamp(self, images: Tensor) -> Tensor:
+        """Blend the key in."""
+        return images.lerp(self._key, self.settings.alpha)
+
+    def cautions(self) -> list[str]:
+        """Say when the key is not a picture."""
+        if self.settings.image:
+            return []
+        return ["Blended's key is seeded noise, not the FilterFL paper's picture (blended_image)."]

@@ -1,0 +1,93 @@
+"""Chameleon (Dai and Li, 2023): a backdoor that lasts, by contrastive learning.
+
+Stage 1 moves the embeddings of poisoned images among those of the target class. Stage 2 freezes
+the encoder and fits the output layer. The embedding is whatever the last linear layer receives.
+"""
+
+from dataclasses import replace
+from typing import ClassVar
+
+import torch
+from pydantic import PositiveFloat, PositiveInt
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedml_filterfl.attacks.base import AttackTurn, TrainingRule, Trigger, reductions
+from fedml_filterfl.attacks.layers import layer_inputs, trace
+from fedml_filterfl.component import Options
+from fedml_filterfl.errors import InputError
+from fedml_filterfl.registry import register_attack
+from fedml_filterfl.training import Turn, fit
+
+
+def contrastive_loss(
+    embeddings: Tensor, labels: Tensor, weights: Tensor, temperature: float
+) -> Tensor:
+    """Return the supervised contrastive loss, weighted by anchor. One with no positive adds 0."""
+    unit = F.normalize(embeddings.flatten(1))
+    itself = torch.eye(len(labels), dtype=torch.bool, device=labels.device)
+    odds = (unit @ unit.T / temperature).masked_fill(itself, -torch.inf).log_softmax(1)
+    positives = (labels[:, None] == labels) & ~itself
+    return -(weights * odds.where(positives, 0).sum(1) / positives.sum(1).clamp(min=1)).mean()
+
+
+@register_attack("chameleon")
+class Chameleon(TrainingRule):
+    """Contrastive training of the encoder, and then the output layer alone."""
+
+    class Settings(Options):
+        temperature: PositiveFloat = 0.07
+        """Of the contrastive loss."""
+        target_weight: PositiveFloat = 2.0
+        """The weight of anchors that are labelled as a target."""
+        head_epochs: PositiveInt = 5
+        """Epochs of stage 2. Stage 1 has `attack_epochs`."""
+        head_rate: PositiveFloat = 1 / 3
+        """Stage 2's learning rate, as a multiple of stage 1's `attack_learning_rate`."""
+
+    settings: Settings
+    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.015}
+
+    def check(self, model: nn.Module) -> None:
+        """Refuse a network that is not an encoder and a linear layer."""
+        if len(layers := self._layers(model)) < 2 or not isinstance(layers[-1], nn.Linear):
+            raise InputError("chameleon needs a model with an encoder and a linear output layer")
+
+    def _layers(self, model: nn.Module) -> list[nn.Conv2d | nn.Linear]:
+        with torch.no_grad():
+            return list(trace(model, torch.zeros(2, *self.goal.shape, device=self.goal.device)))
+
+    def train(self, turn: AttackTurn, trigger: Trigger) -> None:
+        """Run both stages."""
+        self.train_encoder(turn, trigger)
+        self.train_head(turn, trigger)
+
+    def train_encoder(self, turn: Turn, trigger: Trigger) -> None:
+        """Stage 1."""
+        settings, head = self.settings, self._layers(turn.model)[-1]
+        weights = torch.ones(self.goal.classes, device=self.goal.device)
+        weights[list(self.goal.targets)] = settings.target_weight
+        with layer_inputs(turn.model) as inputs:
+
+            def loss(images: Tensor, labels: Tensor) -> Tensor:
+                turn.model(images)
+                return contrastive_loss(inputs[head], labels, weights[labels], settings.temperature)
+
+            fit(turn, prepare=trigger.poisoner(turn), loss=loss)
+
+    def train_head(self, turn: Turn, trigger: Trigger) -> None:
+        """Stage 2. The encoder's BatchNorm statistics stay too."""
+        head = self._layers(turn.model)[-1]
+        rate = turn.recipe.learning_rate * self.settings.head_rate
+        recipe = replace(turn.recipe, epochs=self.settings.head_epochs, learning_rate=rate)
+
+        def loss(images: Tensor, labels: Tensor) -> Tensor:
+            with torch.no_grad():
+                embeddings = trace(turn.model, images)[head]
+            return F.cross_entropy(head(embeddings), labels)
+
+        fit(replace(turn, recipe=recipe), prepare=trigger.poisoner(turn), loss=loss)
+
+    def cautions(self) -> list[str]:
+        """Record a budget under the authors'."""
+        return reductions("chameleon", self.settings, head_epochs=5)

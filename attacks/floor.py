@@ -1,0 +1,78 @@
+"""The ASR that an optimised trigger reaches with no backdoor at all.
+
+A trigger that is fitted to a model is also an adversarial example for it. Trying the attack's
+own trigger on some other clean model would understate that, as it was not fitted to that model.
+So a twin of the trigger is searched, in the same rounds with the same data and budget, against a
+control model that never receives a poisoned update.
+
+The control is the global model until the first attack. From then on it takes one honest turn a
+round, on an even mix of the round's clients' clean data: as many steps as a round of FedAvg
+makes, for the cost of one more client.
+"""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from fedml_filterfl import seeds
+from fedml_filterfl.attacks.targets import Triggers
+from fedml_filterfl.data.base import Share
+from fedml_filterfl.task import Task
+from fedml_filterfl.training import Turn, fit
+from fedml_filterfl.updates import State, Weights, nest, snapshot, to_device, unnest
+
+
+class Control:
+    """A clean model and the twin triggers. It only measures: the run does not depend on it."""
+
+    def __init__(self, triggers: Triggers, task: Task, seed: int) -> None:
+        self.triggers, self._task, self._seed = triggers, task, seed
+        self._model = copy.deepcopy(task.model)
+        self._weights: Weights = {}
+
+    def redirect(self, turn: Turn) -> Turn:
+        """Return ``turn`` with the control in place of the global model."""
+        self._weights = self._weights or dict(turn.received)
+        self._model.load_state_dict(self._weights)
+        return replace(turn, model=self._model, received=self._weights)
+
+    def advance(self, clients: Sequence[int], begin: Callable[[int], Turn]) -> None:
+        """Train the control for one round, once it has parted from the global model."""
+        if not self._weights:
+            return
+        turn = self.redirect(begin(clients[0]))
+        generator = seeds.generator(self._seed, "control", turn.round)
+        parts = [
+            next(data.batches(math.ceil(len(data) / len(clients)), generator))
+            for data in (self._task.clients[client] for client in clients)
+            for _ in range(turn.recipe.epochs)
+        ]
+        images, labels = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
+        # Whole batches only: averaging damps the noise of a short last one, but nothing would here.
+        size = turn.recipe.batch_size
+        rows = torch.randperm(len(labels), generator=generator)[
+            : max(1, len(labels) // size) * size
+        ]
+        recipe = replace(turn.recipe, epochs=1)
+        fit(replace(turn, data=Share(images, labels, rows), recipe=recipe, generator=generator))
+        self._weights = snapshot(self._model)
+
+    def model(self, global_model: nn.Module) -> nn.Module:
+        """Return the control model."""
+        if not self._weights:
+            return global_model
+        self._model.load_state_dict(self._weights)
+        return self._model
+
+    def state_dict(self) -> State:
+        """Return the control model and the twin triggers."""
+        return nest("model", self._weights) | nest("trigger", self.triggers.state_dict())
+
+    def load_state_dict(self, state: State) -> None:
+        """Restore the control model and the twin triggers."""
+        self._weights = to_device(unnest("model", state), self._task.device)
+        self.triggers.load_state_dict(unnest("trigger", state))

@@ -1,0 +1,54 @@
+"""Neurotoxin (Zhang et al., 2022): hide the backdoor in coordinates that honest training leaves.
+
+The clean gradient comes from the attacker's own data; the authors' code borrows other clients'.
+There, weight decay still moves the masked coordinates. Here they stay exactly as received.
+"""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedml_filterfl.attacks.base import AttackTurn, TrainingRule, Trigger
+from fedml_filterfl.attacks.weights import parameter_pairs
+from fedml_filterfl.component import Options
+from fedml_filterfl.registry import register_attack
+from fedml_filterfl.training import Turn, fit
+
+
+def quiet_coordinates(turn: Turn, fraction: float) -> list[Tensor]:
+    """Mark, across all parameters, the ``fraction`` with the smallest gradient on clean data."""
+    model, size = turn.model.eval(), turn.recipe.batch_size
+    images, labels = turn.data.tensors()
+    for batch, truth in zip(images.split(size), labels.split(size), strict=True):
+        F.cross_entropy(model(batch), truth, reduction="sum").backward()
+    parameters = list(model.parameters())
+    slopes = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    sizes = torch.cat([slope.reshape(-1) for slope in slopes]).abs()
+    model.zero_grad()
+    quiet = torch.zeros_like(sizes, dtype=torch.bool)
+    quiet[sizes.argsort(stable=True)[: int(fraction * len(sizes))]] = True
+    pieces = quiet.split([p.numel() for p in parameters])
+    return [piece.view(p.shape) for piece, p in zip(pieces, parameters, strict=True)]
+
+
+@register_attack("neurotoxin")
+class Neurotoxin(TrainingRule):
+    """Trains only the coordinates with the smallest clean gradient, so that the backdoor lasts."""
+
+    class Settings(Options):
+        trainable_fraction: float = Field(0.95, gt=0, le=1)
+        """Share of the parameters that may change: the authors' "mask ratio"."""
+
+    settings: Settings
+
+    def train(self, turn: AttackTurn, trigger: Trigger) -> None:
+        """Train on poisoned batches, and put the other coordinates back after each step."""
+        masks = quiet_coordinates(turn, self.settings.trainable_fraction)
+        pairs = parameter_pairs(turn)
+
+        def restore() -> None:
+            for (now, start), mask in zip(pairs, masks, strict=True):
+                now.copy_(now.where(mask, start))
+
+        fit(turn, prepare=trigger.poisoner(turn), after_step=restore)

@@ -1,0 +1,47 @@
+"""Projected poisoning (Sun et al., 2019; Wang et al., 2020): stay in a ball around G.
+
+The authors project every 10 batches. Here it is after every step, which costs little.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import PositiveFloat, model_validator
+
+from fedml_filterfl.attacks.base import AttackTurn, TrainingRule, Trigger
+from fedml_filterfl.attacks.weights import honest_norm, parameter_pairs, scale_update, update_norm
+from fedml_filterfl.component import Options
+from fedml_filterfl.registry import register_attack
+from fedml_filterfl.settings.types import AnyCase
+from fedml_filterfl.training import fit
+
+
+@register_attack("pgd")
+class PGD(TrainingRule):
+    """Keeps the update no longer than an honest one, to pass norm checks."""
+
+    class Settings(Options):
+        radius: PositiveFloat | None = None
+        """Bounds the upload, after scaling. By default, the norm of the client's honest update."""
+        norm: Annotated[Literal["l2", "linf"], AnyCase] = "l2"
+        """`l2` over all parameters, or `linf` for each."""
+
+        @model_validator(mode="after")
+        def _linf_needs_radius(self) -> "PGD.Settings":
+            if self.norm == "linf" and self.radius is None:
+                raise ValueError("pgd_norm 'linf' needs a pgd_radius")
+            return self
+
+    settings: Settings
+
+    def train(self, turn: AttackTurn, trigger: Trigger) -> None:
+        """Train on poisoned batches, and project after each step."""
+        radius = (self.settings.radius or honest_norm(turn)) / turn.scale
+
+        def project() -> None:
+            if self.settings.norm == "linf":
+                for now, start in parameter_pairs(turn):
+                    now.clamp_(start - radius, start + radius)
+            elif (norm := float(update_norm(turn))) > radius:
+                scale_update(turn, radius / norm)
+
+        fit(turn, prepare=trigger.poisoner(turn), after_step=project)
