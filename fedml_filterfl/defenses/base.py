@@ -6,7 +6,7 @@ Nothing here holds the target class, the trigger, the list of attackers or test 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from torch.func import functional_call
 
 from fedml_filterfl.component import Component
 from fedml_filterfl.data.base import ClientData, Shape
+from fedml_filterfl.defenses.geometry import Geometry
 from fedml_filterfl.training import Recipe, Turn, fit
 from fedml_filterfl.updates import Layout, Weights, to_device, weighted_mean
 
@@ -34,6 +35,8 @@ class Setup:
     """How honest clients train in a given round."""
     clean_data: ClientData | None = None
     """Training images, only for a defense that asks through ``clean_samples``."""
+    samples_per_client: int = 1
+    """The mean size of a client's data, which clients report with their uploads."""
 
     def network(self, weights: Weights) -> Network:
         """Return the model with these weights, in eval mode, as a function of pixels."""
@@ -75,6 +78,11 @@ class Round:
     layout: Layout
     generator: torch.Generator
 
+    @property
+    def device(self) -> torch.device:
+        """Where the round's tensors lie: the training device."""
+        return self.previous[self.layout.parameters[0]].device
+
     @cached_property
     def updates(self) -> Tensor:
         """Each upload's parameters minus the previous model's: (uploads, parameters)."""
@@ -84,6 +92,38 @@ class Round:
             self.layout.flatten(upload, out=row)
         return matrix.sub_(previous)
 
+    @cached_property
+    def geometry(self) -> Geometry:
+        """Norms, distances and cosines of the updates, found without copying the uploads."""
+        return Geometry.of(self.uploads, self.previous, self.layout.parameters)
+
+    def combine(self, factors: Tensor, shares: Tensor | None = None) -> Weights:
+        """Return the previous model plus Σ factorᵢ · updateᵢ.
+
+        Float buffers are not rescaled: they become the uploads' mean, weighted by ``shares`` or
+        else by ``factors``. Where those are all 0, the previous model stays.
+        """
+        mix = (factors if shares is None else shares).tolist()
+        weights = dict(self.previous)
+        if not any(mix):
+            return weights
+        buffers = [{name: upload[name] for name in self.layout.buffers} for upload in self.uploads]
+        weights |= weighted_mean(buffers, mix)
+        for name in self.layout.parameters:
+            start = self.previous[name]
+            step, update = torch.zeros_like(start), torch.empty_like(start)
+            for upload, factor in zip(self.uploads, factors.tolist(), strict=True):
+                if factor:
+                    step.add_(torch.sub(upload[name], start, out=update), alpha=factor)
+            weights[name] = step.add_(start)
+        return weights
+
+    def portions(self, accepted: Tensor | None = None) -> Tensor:
+        """Return the shares of the ``accepted`` uploads (a mask), scaled to sum to 1."""
+        shares = torch.tensor(self.shares, dtype=torch.float64)
+        shares = shares if accepted is None else shares * accepted
+        return shares / shares.sum() if shares.any() else shares
+
     def average(self, decisions: Sequence[Decision]) -> Weights:
         """Average the uploads that are not excluded. With none, keep the previous model."""
         shares = [0 if d.excluded else s for d, s in zip(decisions, self.shares, strict=True)]
@@ -92,8 +132,24 @@ class Round:
         return weighted_mean([self.previous, *self.uploads], [0, *shares])
 
 
+def decide(scores: Tensor, accepted: Tensor, reason: str) -> list[Decision]:
+    """Return a decision for each upload, with ``reason`` for those not ``accepted`` (a mask)."""
+    return [
+        Decision(score, not kept, reason="" if kept else reason)
+        for score, kept in zip(scores.tolist(), accepted.tolist(), strict=True)
+    ]
+
+
 class Defense(Component):
     """Turns a round's uploads into the next global model."""
+
+    role: ClassVar[Literal["aggregates", "filters", "transforms", "trains"]] = "aggregates"
+    """What it can be in a chain of defenses.
+
+    One that ``aggregates`` in its own way can only come last. The others end in a plain average,
+    which a later defense can replace: one ``filters`` by its decisions, one ``transforms`` the
+    uploads in :meth:`transform`, and one ``trains`` clients in :meth:`train_client`.
+    """
 
     def __init__(self, settings: Any, setup: Setup) -> None:
         """Raise :class:`InputError` here for settings that cannot work with ``setup``."""
@@ -104,6 +160,26 @@ class Defense(Component):
     def clean_samples(cls, settings: Any) -> int:
         """Return how many clean training images the server must hold. Reports state it."""
         return 0
+
+    def cautions(self) -> list[str]:
+        """State any use of clean data. A subclass adds to this list."""
+        count = self.clean_samples(self.settings)
+        name = type(self).__name__
+        return [f"{name} is not data-free: it holds {count} clean training images."] * bool(count)
+
+    def reduced_budget(self, name: str, *fields: str) -> list[str]:
+        """Return a caution if any of these settings is under its default, the original's."""
+        defaults = self.Settings.model_fields
+        cuts = [
+            f"{name}_{key} is {value}, not {defaults[key].default}"
+            for key in fields
+            if (value := getattr(self.settings, key)) < defaults[key].default
+        ]
+        return [f"'{name}' ran on less than its original budget: {'; '.join(cuts)}."] * bool(cuts)
+
+    def transform(self, round: Round) -> Sequence[Weights]:
+        """Return the uploads as the next defense of a chain should see them."""
+        return round.uploads
 
     def aggregate(self, round: Round) -> Verdict:
         """Judge the uploads and combine them. Keep any state by client id, not by position."""

@@ -1,0 +1,60 @@
+"""Robust learning rate (Ozdayi et al., 2021, "Defending against Backdoors in Federated Learning").
+
+The official thresholds are 4 for 10 clients and 8 for 40; the default is the square-root law
+through both. BatchNorm statistics are averaged and never reversed. A round with fewer uploads than
+the threshold asks for all of them to agree.
+"""
+
+import math
+
+import torch
+from pydantic import NonNegativeInt, PositiveFloat
+from torch import Tensor
+
+from fedml_filterfl.component import Options
+from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict
+from fedml_filterfl.defenses.geometry import by_coordinate
+from fedml_filterfl.errors import InputError
+from fedml_filterfl.registry import register_defense
+
+
+def robust_step(updates: Tensor, portions: Tensor, threshold: int) -> Tensor:
+    """Return the mean update, reversed wherever the sum of signs is under ``threshold``."""
+    mean = portions @ updates
+    return torch.where(updates.sign().sum(0).abs() >= threshold, mean, -mean)
+
+
+@register_defense("rlr")
+class RLR(Defense):
+    """Reverses the mean update in each coordinate whose sign too few clients agree on."""
+
+    class Settings(Options):
+        threshold: NonNegativeInt | None = None
+        """θ, the least lead of one sign among n updates. By default 4 √(n / 10), rounded."""
+        rate: PositiveFloat = 1.0
+        """The server's learning rate."""
+
+    settings: Settings
+
+    def __init__(self, settings: Settings, setup: Setup) -> None:
+        super().__init__(settings, setup)
+        count, given = setup.clients_per_round, settings.threshold
+        self._threshold = round(4 * math.sqrt(count / 10)) if given is None else given
+        if self._threshold > count:
+            raise InputError(
+                f"rlr_threshold (FedML's robust_threshold) is {given}, but a round has only "
+                f"{count} clients, so every step would be reversed"
+            )
+
+    def aggregate(self, round: Round) -> Verdict:
+        """Vote on each parameter's direction."""
+        names = round.layout.parameters
+        threshold = min(self._threshold, len(round.uploads))
+        portions = round.portions().to(round.previous[names[0]]) * self.settings.rate
+        weights = by_coordinate(
+            [round.previous, *round.uploads],
+            names,
+            lambda block: block[0] + robust_step(block[1:].sub_(block[0]), portions, threshold),
+        )
+        buffers = round.combine(torch.zeros(len(portions)), round.portions())
+        return Verdict(buffers | weights, [Decision()] * len(portions))
