@@ -15,6 +15,7 @@ from torch.func import functional_call
 from fedml_filterfl.component import Component
 from fedml_filterfl.data.base import ClientData, Shape
 from fedml_filterfl.defenses.geometry import Geometry
+from fedml_filterfl.errors import InputError
 from fedml_filterfl.training import Recipe, Turn, fit
 from fedml_filterfl.updates import Layout, Weights, to_device, weighted_mean
 
@@ -42,6 +43,24 @@ class Setup:
         """Return the model with these weights, in eval mode, as a function of pixels."""
         model, placed = self.model.eval(), to_device(weights, self.device)
         return lambda images: functional_call(model, placed, images, tie_weights=False)
+
+    def output_layer(self) -> tuple[str, str | None]:
+        """Return the names of the weight and any bias of the last layer that an image passes."""
+        layers: list[tuple[str, nn.Module]] = []
+        hooks = [
+            layer.register_forward_hook(lambda layer, *_, name=name: layers.append((name, layer)))
+            for name, layer in self.model.named_modules()
+            if isinstance(layer, nn.Linear | nn.Conv2d)
+        ]
+        with torch.no_grad():
+            logits = self.model.eval()(torch.zeros(2, *self.shape, device=self.device))
+        for hook in hooks:
+            hook.remove()
+        own = dict(layers[-1][1].named_parameters()) if layers else {}
+        if "weight" not in own or len(own["weight"]) != logits.shape[1]:
+            raise InputError("this defense needs a model that ends in a linear or Conv2d layer")
+        prefix = layers[-1][0] and f"{layers[-1][0]}."
+        return f"{prefix}weight", f"{prefix}bias" if "bias" in own else None
 
 
 @dataclass(frozen=True)
@@ -192,6 +211,10 @@ class Defense(Component):
     def train_client(self, turn: Turn, train: Callable[[Turn], None] = fit) -> None:
         """Train an honest client. This runs on the client: keep state in ``turn.memory`` only."""
         train(turn)
+
+    def deployed(self, model: nn.Module) -> nn.Module:
+        """Return the global model as it is tested. NaN logits refuse an image: a miss."""
+        return model
 
 
 class FedAvg(Defense):

@@ -10,7 +10,7 @@ from fedml_filterfl import seeds
 from fedml_filterfl.component import Options
 from fedml_filterfl.data.base import ClientData, Share
 from fedml_filterfl.defenses.base import Defense, FedAvg, Setup
-from fedml_filterfl.defenses.chain import Chain, chain_problems
+from fedml_filterfl.defenses.chain import Chain
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.registry import DEFENSES
 from fedml_filterfl.settings.config import Config
@@ -21,8 +21,6 @@ from fedml_filterfl.training import Recipe
 def build_defense(config: Config, task: Task, device: torch.device) -> Defense:
     """Return the configured defense, or plain averaging, with its networks on ``device``."""
     settings = config.settings
-    if problems := chain_problems({name: DEFENSES[name] for name in config.defenses}):
-        raise InputError(*problems)
     # The recipe closes over plain numbers: the settings hold the attacker's target.
     first, decay = Recipe.honest(settings, 1), settings.lr_decay
     setup = Setup(
@@ -34,7 +32,7 @@ def build_defense(config: Config, task: Task, device: torch.device) -> Defense:
         lambda round: replace(first, learning_rate=first.learning_rate * decay ** (round - 1)),
         samples_per_client=round(sum(map(len, task.clients)) / len(task.clients)),
     )
-    links = {}
+    links: dict[str, Defense] = {}
     for name, options in config.defenses.items():
         defense = DEFENSES[name]
         own = setup if not links else replace(setup, model=copy.deepcopy(setup.model))

@@ -3,30 +3,14 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 
 import torch
+from torch import Tensor, nn
 
 from fedml_filterfl.component import Options
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict
-from fedml_filterfl.defenses.ideal import Ideal
 from fedml_filterfl.training import Turn, fit
 from fedml_filterfl.updates import State, Weights, nest, unnest
-
-
-def chain_problems(defenses: Mapping[str, type[Defense]]) -> list[str]:
-    """Say why these defenses cannot run in this order."""
-    if len(defenses) < 2:
-        return []
-    if Ideal in defenses.values():
-        return ["defense_type: 'ideal' is a yardstick, and cannot be part of a chain"]
-    on_server = [name for name, defense in defenses.items() if defense.role != "trains"]
-    return [
-        f"defense_type: '{name}' combines the uploads in its own way, which leaves none for "
-        f"'{following}'. It can only come last, and a chain can hold only one such defense"
-        for name, following in pairwise(on_server)
-        if defenses[name].role == "aggregates"
-    ]
 
 
 class Chain(Defense):
@@ -39,11 +23,12 @@ class Chain(Defense):
     def aggregate(self, round: Round) -> Verdict:
         """Pass the round along.
 
-        An upload's decision is that of the defense that excluded it, or else the last with a score.
+        Scores come from the first defense that gives any, so that all are on one scale.
         """
         links = [(name, link) for name, link in self.links.items() if link.role != "trains"]
         decisions = dict.fromkeys(round.clients, Decision())
-        weights, pictures = None, {}
+        weights: Weights = {}
+        pictures: dict[str, tuple[Tensor, Tensor]] = {}
         for name, link in links:
             if link.role == "transforms" and name != links[-1][0]:
                 round = replace(round, uploads=link.transform(round))
@@ -51,11 +36,14 @@ class Chain(Defense):
             verdict = link.aggregate(round)
             weights = verdict.weights
             pictures |= verdict.pictures
+            scored = any(decision.score is not None for decision in decisions.values())
             for client, decision in zip(round.clients, verdict.decisions, strict=True):
                 if decision.excluded:
-                    decisions[client] = replace(decision, reason=f"{name}: {decision.reason}")
-                elif decision.score is not None:
+                    decision = replace(decision, reason=f"{name}: {decision.reason}")
+                if not scored:
                     decisions[client] = decision
+                elif decision.excluded:
+                    decisions[client] = replace(decision, score=decisions[client].score)
             kept = [
                 slot for slot, decision in enumerate(verdict.decisions) if not decision.excluded
             ]
@@ -81,6 +69,12 @@ class Chain(Defense):
         for link in reversed(list(self.links.values())):
             train = partial(link.train_client, train=train)
         train(turn)
+
+    def deployed(self, model: nn.Module) -> nn.Module:
+        """Let each defense wrap the model in turn."""
+        for link in self.links.values():
+            model = link.deployed(model)
+        return model
 
     def cautions(self) -> list[str]:
         """Gather them all."""

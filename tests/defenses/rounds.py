@@ -64,3 +64,30 @@ def scores(verdict):
 
 def noise(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+SMALL_BUDGETS = {
+    "deepsight_samples": 16,
+    "fldetector_cold_start": 0,
+    "fldetector_window": 1,
+    "fedredefense_first_iterations": 2,
+    "fedredefense_iterations": 1,
+    "fedredefense_threshold": 0.99,
+    "flip_warmup_steps": 2,
+    "flip_steps": 2,
+    "flip_refine_steps": 1,
+    "flip_success": 0.01,
+    "fltrust_samples": 20,
+    "indicator_samples": 16,
+    "indicator_epochs": 2,
+    "filterfl_e1": 1,
+    "filterfl_e2": 1,
+    "filterfl_paper_e1": 1,
+    "filterfl_paper_e2": 1,
+}
+
+
+def built_in(registry):
+    """The names that ship with the package; other tests register more."""
+    entries = registry.entries().items()
+    return [name for name, entry in entries if entry.__module__.startswith("fedml_filterfl.")]
