@@ -12,6 +12,7 @@ from fedml_filterfl.component import Options
 from fedml_filterfl.errors import InputError, suggest
 from fedml_filterfl.registry import ATTACKS, DATASETS, DEFENSES, MODELS, Registry, load_plugin
 from fedml_filterfl.settings import SECTIONS, Settings, attack_parts, fedml_keys, files
+from fedml_filterfl.settings.defense import FEDML_KEYS, check_defenses
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -84,6 +85,7 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
         settings, attacks = _check_attack(settings, values, problems)
     defense_names = settings.defense_type if settings.enable_defense else ()
     defenses = _look_up(DEFENSES, "defense_type", defense_names, problems)
+    values, defense_notices = check_defenses(values, settings, defenses, problems)
     options = _own_settings(defenses, values, problems)
     problems += _contradictions(settings)
     problems += [
@@ -92,7 +94,7 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
     ]
     if problems:
         raise InputError(*problems)
-    notices = tuple(
+    notices = defense_notices + tuple(
         f"{key} is left off: a run contacts nobody"
         for key in fedml_keys.switched_on(values, fedml_keys.CLOUD_SWITCHES)
     )
@@ -187,7 +189,7 @@ def _unknown_keys(values: Mapping[str, Any]) -> list[str]:
 def known_keys() -> set[str]:
     """Return every key that has an effect here, those of unused algorithms included."""
     aliases = {key for keys in attack_parts.FEDML_KEYS.values() for key in keys}
-    return {*Settings.model_fields, *aliases} | {
+    return {*Settings.model_fields, *aliases, *FEDML_KEYS} | {
         f"{name}_{field}"
         for registry in (ATTACKS, DEFENSES)
         for name, algorithm in registry.entries().items()

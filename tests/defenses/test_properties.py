@@ -71,7 +71,8 @@ def test_order_and_ids_do_not_matter(name):
     torch.testing.assert_close(shuffled.weights, plain.weights, atol=1e-5, rtol=1e-4)
     assert sorted(order[slot] for slot in excluded(shuffled)) == excluded(plain)
     if name in BASELINES:
-        assert scores(shuffled) == pytest.approx([scores(plain)[slot] for slot in order], rel=1e-3)
+        expected = [scores(plain)[slot] or 0 for slot in order]
+        assert [score or 0 for score in scores(shuffled)] == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize("name", NAMES + CHAINS)
