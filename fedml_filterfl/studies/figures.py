@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fedml_filterfl.runs.figures import BLUE, GREY, RED
-from fedml_filterfl.studies.results import Group
+from fedml_filterfl.studies.results import Group, Result
 from fedml_filterfl.studies.tables import label_keys, row_label
 
 MAX_PANELS = 48
@@ -126,7 +126,7 @@ def _scores(labelled: dict[str, Group]) -> Iterator[Drawing]:
 def _label_mix(groups: Sequence[Group]) -> Iterator[Drawing]:
     """One panel for each way of sharing out the data, from its first run."""
     keys = ("dataset", "partition_method", "partition_alpha", "client_num_in_total")
-    firsts = defaultdict(list)
+    firsts: dict[str, list[Result]] = defaultdict(list)
     for group in groups:
         firsts[row_label(group, keys)] += group.finished
     tables = {
