@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from fedml_filterfl import seeds
 from fedml_filterfl.attacks.adversary import Adversary
 from fedml_filterfl.defenses.base import Defense
+from fedml_filterfl.errors import InputError
+from fedml_filterfl.privacy import Mechanism
 from fedml_filterfl.settings import Settings
 from fedml_filterfl.task import Task
 from fedml_filterfl.training import Recipe, Turn, fit
@@ -47,6 +49,9 @@ class Worker:
     ) -> None:
         self._settings, self._task, self._defense = settings, task, defense
         self._train_honestly = train_honestly
+        self._mechanism = Mechanism(settings) if settings.ldp_epsilon else None
+        if self._mechanism and train_honestly is not fit:
+            raise InputError("ldp_epsilon replaces local training, so it cannot use your trainer")
         self.model = copy.deepcopy(task.model)
 
     def begin(self, assignment: Assignment, weights: Weights, purpose: str = "train") -> Turn:
@@ -68,10 +73,15 @@ class Worker:
         """Train honestly or attack, as the assignment says."""
         turn = self.begin(assignment, weights)
         with seeds.global_randomness(turn.generator):
-            if assignment.coalition is None:
-                self._defense.train_client(turn, self._train_honestly)
-            else:
+            if assignment.coalition is not None:
                 assert adversary is not None
                 adversary.load_state_dict(assignment.coalition)
-                adversary.train(turn)
+                if self._mechanism:
+                    self._mechanism.attack(turn, adversary.train)
+                else:
+                    adversary.train(turn)
+            elif self._mechanism:
+                self._mechanism.train(turn)
+            else:
+                self._defense.train_client(turn, self._train_honestly)
         return Upload(turn.client, snapshot(self.model), len(turn.data), turn.memory)

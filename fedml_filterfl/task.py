@@ -1,7 +1,9 @@
 """The learning task of a run: the clients' data, the test set and the first model."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +11,18 @@ from torch import Tensor, nn
 from fedml_filterfl import seeds
 from fedml_filterfl.data.augment import AUGMENTATIONS
 from fedml_filterfl.data.base import ClientData, ImageData, Shape, Share
+from fedml_filterfl.data.custom import as_image_data
 from fedml_filterfl.data.partition import partition
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.hardware import training_device
-from fedml_filterfl.models.base import fastest_layout, load_weights, take_pixels
+from fedml_filterfl.models.base import (
+    check_training,
+    fastest_layout,
+    load_weights,
+    own_copy,
+    take_pixels,
+    use_group_norm,
+)
 from fedml_filterfl.registry import DATASETS, MODELS
 from fedml_filterfl.settings import Settings
 
@@ -28,31 +38,85 @@ class Task:
     shape: Shape
     classes: int
     device: torch.device
+    label_counts: Tensor = field(default_factory=lambda: torch.zeros(0, 0, dtype=torch.long))
+    """Each client's images of each class, (clients, classes), on the CPU. Empty if unknown."""
+    class_names: Sequence[str] = ()
+    cautions: Sequence[str] = ()
+    """What a reader of the results must know about the data."""
 
 
 def load_task(settings: Settings) -> Task:
     """Load and share out the data, and build the model."""
     device = training_device(settings)
+    data = load_data(settings)
+    shares = _share_out(data, settings)
+    labels, classes = data.train_labels.cpu().long(), data.classes
+    counts = torch.stack([labels[rows].bincount(minlength=classes) for rows in shares])
+    model = _build_model(data, settings, device)
+    data = data.to(device)
+    return Task(
+        [Share(data.train_images, data.train_labels, rows, data.augment) for rows in shares],
+        data.test_images,
+        data.test_labels,
+        model,
+        data.shape,
+        classes,
+        device,
+        counts,
+        data.names,
+        data.cautions,
+    )
+
+
+def load_data(settings: Settings) -> ImageData:
+    """Return the whole data set, before it is shared out or moved to a device."""
+    name, side = settings.dataset, settings.image_size
     with seeds.global_randomness(seeds.generator(settings.random_seed, "dataset")):
-        data = DATASETS[settings.dataset](settings)
-    if not isinstance(data, ImageData):
-        raise InputError(f"data set '{settings.dataset}' must return an ImageData")
+        data = as_image_data(_call(f"data set '{name}'", DATASETS[name], settings), name, side)
     if settings.augmentation != "auto":
         data = replace(data, augment=AUGMENTATIONS[settings.augmentation])
-    data = data.to(device)
-    shares = partition(
-        data.train_labels,
-        settings.client_num_in_total,
-        settings.partition_alpha if settings.partition_method == "hetero" else None,
-        seeds.derive_seed(settings.random_seed, "partition"),
-    )
+    return data.resized(side) if side else data
+
+
+def _share_out(data: ImageData, settings: Settings) -> Sequence[Tensor]:
+    if data.shares is None:
+        return partition(
+            data.train_labels,
+            settings.client_num_in_total,
+            settings.partition_alpha if settings.partition_method == "hetero" else None,
+            seeds.derive_seed(settings.random_seed, "partition"),
+        )
+    if len(data.shares) != settings.client_num_in_total:
+        raise InputError(
+            f"data set '{settings.dataset}' defines {len(data.shares)} clients, so set "
+            f"client_num_in_total to {len(data.shares)}, not {settings.client_num_in_total}"
+        )
+    return [torch.as_tensor(rows).cpu().long() for rows in data.shares]
+
+
+def _build_model(data: ImageData, settings: Settings, device: torch.device) -> nn.Module:
+    name, shape, classes = settings.model, data.shape, data.classes
+    # Lazy layers draw their weights in the first forward pass, so that is seeded too.
     with seeds.global_randomness(seeds.generator(settings.random_seed, "model")):
-        model = MODELS[settings.model](data.shape, data.classes, settings)
-    model = take_pixels(model, data.mean, data.std).to(device)
-    model = fastest_layout(model, data.shape, data.classes, settings.model)
+        model = own_copy(_call(f"model '{name}'", MODELS[name], shape, classes, settings), name)
+        if settings.model_norm == "group":
+            use_group_norm(model)
+        model = take_pixels(model, data.mean, data.std).to(device)
+        model = fastest_layout(model, shape, classes, name)
+        check_training(model, shape, classes, name)
     if settings.initial_model:
         load_weights(model, settings.initial_model)
-    clients = [Share(data.train_images, data.train_labels, rows, data.augment) for rows in shares]
-    return Task(
-        clients, data.test_images, data.test_labels, model, data.shape, data.classes, device
-    )
+    return model
+
+
+def _call(title: str, factory: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a registered function. If it is a user's, its failure is a fault of the input."""
+    try:
+        return factory(*arguments)
+    except Exception as error:
+        ours = getattr(factory, "__module__", "").startswith(f"{__package__}.")
+        if ours or isinstance(error, InputError):
+            raise
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        where = f" at {frames[0].filename}:{frames[0].lineno}" if frames else ""
+        raise InputError(f"{title} failed{where}: {type(error).__name__}: {error}") from error

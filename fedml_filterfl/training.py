@@ -1,5 +1,6 @@
 """Local training: the one loop that honest clients, attackers and defenses all use."""
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -8,8 +9,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fedml_filterfl.data.base import Batch, ClientData
+from fedml_filterfl.errors import InputError
 from fedml_filterfl.settings import Settings
 from fedml_filterfl.updates import State, Weights
+
+Prepare = Callable[[Tensor, Tensor], Batch]
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class Recipe:
     momentum: float = 0.0
     weight_decay: float = 0.0
     optimizer: str = "sgd"
+    anneal: bool = False
+    """Lower the rate along half a cosine, epoch by epoch."""
 
     @classmethod
     def honest(cls, settings: Settings, round: int) -> "Recipe":
@@ -58,12 +64,14 @@ class Turn:
     generator: torch.Generator
     memory: State = field(default_factory=dict)
     """What this client keeps between its turns, wherever they run. Change it in place."""
+    private_step: Callable[["Turn", Prepare | None], None] | None = None
+    """Set for an attacker under LDP. :func:`fit` then takes this step in place of training."""
 
 
 def fit(
     turn: Turn,
     *,
-    prepare: Callable[[Tensor, Tensor], Batch] | None = None,
+    prepare: Prepare | None = None,
     loss: Callable[[Tensor, Tensor], Tensor] | None = None,
     after_step: Callable[[], None] | None = None,
 ) -> None:
@@ -75,9 +83,19 @@ def fit(
         loss: replaces cross-entropy; it gets the images and labels and calls the model itself.
         after_step: runs, without gradients, after each step, as a projection does.
     """
+    if turn.private_step:
+        if loss or after_step:
+            raise InputError(
+                "LDP's step takes no other loss or projection; use ldp_clients: honest"
+            )
+        turn.private_step(turn, prepare)
+        return
     model, recipe = turn.model.train(), turn.recipe
     optimizer = recipe.build_optimizer(p for p in model.parameters() if p.requires_grad)
-    for _ in range(recipe.epochs):
+    for epoch in range(recipe.epochs):
+        if recipe.anneal:
+            share = (1 + math.cos(math.pi * epoch / recipe.epochs)) / 2
+            optimizer.param_groups[0]["lr"] = share * recipe.learning_rate
         for images, labels in turn.data.batches(recipe.batch_size, turn.generator):
             if prepare:
                 images, labels = prepare(images, labels)

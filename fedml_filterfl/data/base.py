@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fedml_filterfl.errors import InputError
 
@@ -15,6 +16,7 @@ Shape = tuple[int, int, int]
 Augment = Callable[[Tensor, torch.Generator], Tensor]
 
 MAX_IMAGES = 2_000_000
+MAX_CLASSES = 10_000
 MAX_SIDE = 512
 MAX_BYTES = 8 << 30
 
@@ -37,6 +39,18 @@ def as_pixels(images: Tensor) -> Tensor:
     return images.float().div_(255) if images.dtype == torch.uint8 else images.float()
 
 
+def resize(images: Tensor, side: int) -> Tensor:
+    """Stretch stored images to squares, keeping their type."""
+    if images.shape[2:] == (side, side):
+        return images
+    check_size(len(images), (images.shape[1], side, side), images.element_size())
+    result = images.new_empty(*images.shape[:2], side, side)
+    for batch, out in zip(images.split(256), result.split(256), strict=True):
+        pixels = F.interpolate(as_pixels(batch), side, mode="bilinear", antialias=True).clamp_(0, 1)
+        out.copy_(pixels.mul_(255).round_() if images.dtype == torch.uint8 else pixels)
+    return result
+
+
 @dataclass(frozen=True)
 class ImageData:
     """A whole data set. Images are bytes, or floats in [0, 1]; labels count from 0."""
@@ -52,6 +66,10 @@ class ImageData:
     """Applied to each training batch, before any trigger."""
     names: Sequence[str] = ()
     """The classes' names by label, if they have any."""
+    shares: Sequence[Tensor] | None = None
+    """Each client's rows of the training set, if the data set defines its own clients."""
+    cautions: Sequence[str] = ()
+    """What a reader of the results must know about the data."""
 
     @classmethod
     def of(cls, tensors: Mapping[str, Any], **details: Any) -> "ImageData":
@@ -65,8 +83,18 @@ class ImageData:
             raise InputError(
                 f"training images are {self.shape}, test images {tuple(self.test_images.shape[1:])}"
             )
-        if self.classes < 2:
-            raise InputError("a data set needs at least 2 classes")
+        if not 2 <= self.classes <= MAX_CLASSES:
+            raise InputError(f"a data set needs 2 to {MAX_CLASSES:,} classes, not {self.classes:,}")
+        channels = self.shape[0]
+        if {len(self.mean), len(self.std)} - {1, channels} or min(self.std) <= 0:
+            raise InputError(f"mean and std need 1 or {channels} values each, and std must be > 0")
+        for client, share in enumerate(self.shares or ()):
+            rows = torch.as_tensor(share)
+            if rows.ndim != 1 or not len(rows):
+                raise InputError(f"client {client} of the data set has no training images")
+            whole = not rows.is_floating_point() and rows.dtype != torch.bool
+            if not whole or rows.min() < 0 or rows.max() >= len(self.train_labels):
+                raise InputError(f"client {client}'s share is not row numbers of the training set")
 
     @property
     def shape(self) -> Shape:
@@ -78,6 +106,22 @@ class ImageData:
     def classes(self) -> int:
         """The number of classes."""
         return int(max(self.train_labels.max(), self.test_labels.max())) + 1
+
+    def expecting(self, title: str, train: int, test: int) -> "ImageData":
+        """Return the data set, with a caution unless it has as many images as the published one."""
+        found = len(self.train_labels), len(self.test_labels)
+        if found == (train, test):
+            return self
+        caution = (
+            f"This copy of {title} has {found[0]:,} training and {found[1]:,} test images; "
+            f"the published one has {train:,} and {test:,}."
+        )
+        return replace(self, cautions=[*self.cautions, caution])
+
+    def resized(self, side: int) -> "ImageData":
+        """Return the data set with square images of ``side``."""
+        train, test = resize(self.train_images, side), resize(self.test_images, side)
+        return replace(self, train_images=train, test_images=test)
 
     def standardised(self) -> "ImageData":
         """Return the data set with the mean and deviation of up to 4,096 of its training images."""
@@ -112,6 +156,7 @@ def _check_split(split: str, images: Tensor, labels: Tensor) -> None:
             f"{split} data needs images (N, C, H, W) and labels (N,) with N > 0, "
             f"not {tuple(images.shape)} and {tuple(labels.shape)}"
         )
+    check_size(len(images), images.shape[1:], images.element_size())
     if labels.is_floating_point() or labels.min() < 0:
         raise InputError(f"{split} labels must be integers from 0")
     if images.dtype != torch.uint8 and not (images.min() >= 0 and images.max() <= 1):

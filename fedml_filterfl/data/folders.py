@@ -2,18 +2,17 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from fedml_filterfl.data.base import MAX_IMAGES, ImageData
+from fedml_filterfl.data.archives import Source, read_archives
+from fedml_filterfl.data.base import MAX_IMAGES
 from fedml_filterfl.data.cache import Tensors, cached
 from fedml_filterfl.data.images import read_images, usual_size
 from fedml_filterfl.errors import InputError
-from fedml_filterfl.registry import register_dataset
-from fedml_filterfl.settings import Settings
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
@@ -22,7 +21,8 @@ SUFFIXES = (
     *(".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".dng", ".cr2", ".nef", ".svg"),
 )
 HIDDEN = (".", "__MACOSX", "__pycache__", "@eaDir")
-ByClass = Mapping[str, Sequence[str]]
+MAX_TEXT = 16_000_000
+ByClass = dict[str, list[str]]
 """Image files under their class's name."""
 
 
@@ -35,9 +35,11 @@ class Listing:
     root: Path
     annotations: Sequence[Path] = ()
     """Other files on which the labels depend."""
+    numbered: bool = False
+    """Whether each class's name is its label, even if numbers are left out."""
 
     def __post_init__(self) -> None:
-        if empty := [name for name, files in self.train.items() if not files]:
+        if empty := sorted(name for name, files in self.train.items() if not files):
             raise InputError(f"the class '{empty[0]}' of {self.root} has no training images")
         if unknown := [name for name in self.test if self.test[name] and name not in self.train]:
             raise InputError(
@@ -62,33 +64,59 @@ class Listing:
         """Read all images as squares of ``side``, or at the size that most of them have."""
         files, names = self.files(), self.names
         images = read_images(files, (side, side) if side else usual_size(files))
+        numbers = torch.tensor([*map(int, names)] if self.numbered else range(len(names)))
         tensors = {}
         for split, by_class in (("train", self.train), ("test", self.test)):
             counts = torch.tensor([len(by_class.get(name, ())) for name in names])
-            tensors[f"{split}_labels"] = labels = torch.repeat_interleave(counts)
+            tensors[f"{split}_labels"] = labels = numbers.repeat_interleave(counts)
             tensors[f"{split}_images"], images = images[: len(labels)], images[len(labels) :]
         return tensors
 
     def load(self, side: int | None) -> Tensors:
         """Return :meth:`decode`'s result, from the cache if it is there."""
         files = [*self.files(), *map(str, self.annotations)]
-        return cached(f"images {side} {self.root}", files, lambda: self.decode(side))
-
-
-@register_dataset("image_folder")
-def image_folder(settings: Settings) -> ImageData:
-    """Your own images: `train/<class>/*` and `test/<class>/*` under `data_cache_dir`."""
-    listing = list_splits(settings.data_cache_dir)
-    if not listing:
-        raise InputError(
-            f"image_folder needs train/<class>/ and test/<class>/ in {settings.data_cache_dir}; "
-            "point data_cache_dir at the folder that holds both"
+        return cached(
+            f"images {side} {self.numbered} {self.root}", files, lambda: self.decode(side)
         )
-    tensors = listing.load(settings.image_size)
-    splits = {name: tensor for name, tensor in tensors.items() if name.endswith("images")}
-    if all(torch.equal(images[:, :2], images[:, 1:]) for images in splits.values()):
-        tensors |= {name: images[:, :1].contiguous() for name, images in splits.items()}
-    return ImageData.of(tensors, names=listing.names).standardised()
+
+
+def load_listed(
+    find: Callable[[Path], Listing | None], source: Source, root: Path, side: int, *inside: str
+) -> Tensors:
+    """Read what ``find`` lists in ``root``, or else what it lists in the source's archives."""
+    if listing := find(root):
+        return listing.load(side)
+
+    def read(folder: Path) -> Tensors | None:
+        unpacked = find(folder)
+        return unpacked.decode(side) if unpacked else None
+
+    return read_archives(source.fetch(root, *inside), read, side)
+
+
+def read_lines(path: Path) -> list[str]:
+    """Return the lines of a small text file that are not blank."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_TEXT + 1)
+        if len(text) > MAX_TEXT:
+            raise ValueError(f"it is longer than {MAX_TEXT:,} characters")
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {error}") from error
+    return [line for line in text.splitlines() if line.strip()]
+
+
+def group_files(folder: Path, pairs: Sequence[tuple[str, str]], table: Path) -> ByClass:
+    """Sort the images of ``folder`` by the (file name, class) pairs that ``table`` gives."""
+    files = {Path(file).name.lower(): file for file in find_images(folder)}
+    by_class: ByClass = {}
+    for file, name in pairs:
+        if (found := files.pop(file.strip().lower(), None)) is None:
+            raise InputError(f"{table} lists {file} twice, or it is missing from {folder}")
+        by_class.setdefault(name, []).append(found)
+    if files:
+        raise InputError(f"{table} has no class for {min(files.values())}; it may be cut short")
+    return by_class
 
 
 def list_splits(root: Path) -> Listing | None:
@@ -108,7 +136,7 @@ def subfolder(root: Path, name: str) -> Path | None:
 
 def list_classes(split: Path) -> ByClass:
     """Return the images below each folder of ``split``, under that folder's name."""
-    by_class: dict[str, list[str]] = {}
+    by_class: ByClass = {}
     count = 0
     for folder in filter(os.DirEntry.is_dir, _visible(split)):
         # macOS writes an accent as a letter and a mark; other systems, as one character.

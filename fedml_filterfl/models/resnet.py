@@ -15,19 +15,22 @@ class Block(nn.Module):
 
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
+        self.stride = stride
         self.conv1 = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(outputs)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
         self.bn2 = nn.BatchNorm2d(outputs)
         self.shortcut = nn.Sequential()
         if stride != 1 or inputs != outputs:
-            self.shortcut.append(nn.Conv2d(inputs, outputs, 1, stride, bias=False))
+            self.shortcut.append(nn.Conv2d(inputs, outputs, 1, bias=False))
             self.shortcut.append(nn.BatchNorm2d(outputs))
 
     def forward(self, features: Tensor) -> Tensor:
         """Return the block's activations."""
         inner = self.bn1(self.conv1(features)).relu()
-        return (self.bn2(self.conv2(inner)) + self.shortcut(features)).relu_()
+        # The same as a strided 1×1 convolution, which can crash: see ``base.fastest_layout``.
+        kept = features[:, :, :: self.stride, :: self.stride] if self.stride > 1 else features
+        return (self.bn2(self.conv2(inner)) + self.shortcut(kept)).relu_()
 
 
 def resnet(channels: int, classes: int, width: int, stages: Sequence[int]) -> nn.Module:

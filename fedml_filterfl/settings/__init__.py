@@ -5,6 +5,7 @@ from fedml_filterfl.settings.attack import AttackArgs
 from fedml_filterfl.settings.backend import CommArgs, DeviceArgs, TrackingArgs
 from fedml_filterfl.settings.data import DataArgs, ModelArgs
 from fedml_filterfl.settings.defense import DefenseArgs
+from fedml_filterfl.settings.privacy import PrivacyArgs
 from fedml_filterfl.settings.training import CommonArgs, TrainArgs, ValidationArgs
 
 SECTIONS: dict[str, type[Options]] = {
@@ -17,6 +18,7 @@ SECTIONS: dict[str, type[Options]] = {
     "device_args": DeviceArgs,
     "attack_args": AttackArgs,
     "defense_args": DefenseArgs,
+    "dp_args": PrivacyArgs,
     "tracking_args": TrackingArgs,
 }
 
@@ -31,6 +33,7 @@ class Settings(
     DeviceArgs,
     AttackArgs,
     DefenseArgs,
+    PrivacyArgs,
     TrackingArgs,
 ):
     """Every section in one namespace, as FedML flattens them."""

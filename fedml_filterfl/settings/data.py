@@ -33,5 +33,7 @@ class ModelArgs(Options):
     """A name from `filterfl list`."""
     model_width: PositiveInt | None = Field(None, le=1024)
     """Channels of the first layer; the others scale with it. By default, the model's own."""
+    model_norm: Annotated[Literal["auto", "group"], AnyCase] = "auto"
+    """`group` puts GroupNorm in the place of the model's BatchNorm layers, as LDP needs."""
     initial_model: UserPath | None = None
     """A `model.safetensors` to start from, in place of random weights."""

@@ -1,0 +1,113 @@
+"""A data set's official files: finding them, downloading the missing ones, and unpacking."""
+
+import logging
+import os
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedml_filterfl.data.base import MAX_BYTES
+from fedml_filterfl.data.cache import Tensors, cache_folder, cached
+from fedml_filterfl.errors import InputError
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a data set is published."""
+
+    name: str
+    address: str
+    files: dict[str, str | None]
+    """The names under ``address``, each with the MD5 that a download must have, if it is known."""
+    unpacked: str = ""
+    """What serves in place of the files."""
+
+    def fetch(self, root: Path, *inside: str) -> list[Path]:
+        """Return the files from ``root`` or a folder ``inside`` it, downloading any that it lacks.
+
+        A download goes to the first of ``inside``, or to the cache if ``root`` is read-only.
+        """
+        folders = [*(root / name for name in inside), root, cache_folder() / self.name]
+        paths = []
+        for name in self.files:
+            found = next(filter(Path.is_file, (folder / name for folder in folders)), None)
+            paths.append(found or self._download(name, root, folders[0], folders[-1]))
+        return paths
+
+    def _download(self, name: str, root: Path, folder: Path, spare: Path) -> Path:
+        import pooch
+
+        existing = next(filter(Path.exists, (folder, *folder.parents)))
+        target = folder if os.access(existing, os.W_OK) else spare
+        new_folders = [path for path in (target, *target.parents) if not path.exists()]
+        checksum = self.files[name] and f"md5:{self.files[name]}"
+        logger = pooch.get_logger()
+        level = logger.level
+        logger.setLevel(logging.ERROR)
+        try:
+            return Path(pooch.retrieve(self.address + name, checksum, name, target))
+        except (OSError, ValueError) as error:
+            with suppress(OSError):  # take back the folders made for it, if they are empty
+                for made in new_folders:
+                    made.rmdir()
+            other = f", or {self.unpacked}" if self.unpacked else ""
+            cause = "its checksum is wrong" if type(error) is ValueError else type(error).__name__
+            raise InputError(
+                f"{self.name} is not in {root}, and downloading {name} failed ({cause}). Put in "
+                f"that folder, or point data_cache_dir at: {', '.join(self.files)} "
+                f"(from {self.address}){other}"
+            ) from error
+        finally:
+            logger.setLevel(level)
+
+
+def read_archives(
+    archives: Sequence[Path], read: Callable[[Path], Tensors | None], variant: object = None
+) -> Tensors:
+    """Unpack ``archives`` into a temporary folder and return what ``read`` finds there, once.
+
+    ``variant`` is any setting on which the result depends.
+    """
+    names = " + ".join(map(str, archives))
+
+    def decode() -> Tensors:
+        with tempfile.TemporaryDirectory(prefix="filterfl-") as folder:
+            for archive in archives:
+                _unpack(archive, folder)
+            try:
+                tensors = read(Path(folder))
+            except InputError as error:
+                raise InputError(str(error).replace(folder, names)) from error
+        if not tensors:
+            raise InputError(f"{names}: the data set's files are not inside")
+        return tensors
+
+    return cached(f"archives {variant} {names}", archives, decode)
+
+
+def _unpack(archive: Path, folder: str) -> None:
+    try:
+        if archive.suffix == ".zip":
+            with zipfile.ZipFile(archive) as zipped:
+                _check_total(sum(member.file_size for member in zipped.infolist()))
+                zipped.extractall(folder)
+        else:
+            with tarfile.open(archive, "r:gz") as tar:
+                total = 0
+                for member in tar:
+                    _check_total(total := total + member.size)
+                    tar.extract(member, folder, filter="data")
+                while tar.fileobj.read(1 << 20):  # gzip checks its checksum only at the very end
+                    pass
+    except (OSError, EOFError, ValueError, zlib.error, zipfile.error, tarfile.TarError) as error:
+        raise InputError(f"cannot unpack {archive}, which may be damaged: {error}") from error
+
+
+def _check_total(size: int) -> None:
+    if size > MAX_BYTES:
+        raise ValueError(f"it holds more than the limit of {MAX_BYTES >> 30} GiB")
