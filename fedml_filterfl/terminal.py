@@ -22,10 +22,13 @@ def show_results(folders: Sequence[RunFolder]) -> None:
     for key, title in (
         ("ma", "Accuracy (MA)"),
         ("asr", "Attack success (ASR)"),
+        ("asr_after_shot", "ASR after the shot"),
+        ("asr_floor", "ASR with no backdoor"),
         ("far", "Poisoned accepted"),
         ("frr", "Honest rejected"),
     ):
-        table.add_row(title, *(percent(summary[key]) for summary in summaries))
+        if any(key in summary for summary in summaries):
+            table.add_row(title, *(percent(summary.get(key)) for summary in summaries))
     table.add_row("Seconds", *(f"{summary['seconds']['total']:.1f}" for summary in summaries))
     console.print(table)
     for folder, summary in zip(folders, summaries, strict=True):

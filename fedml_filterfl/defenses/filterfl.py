@@ -38,6 +38,8 @@ def score_triggers(responses: Tensor, classes: Tensor, quantile: float) -> Tenso
 class FilterFL(Defense):
     """Recovers triggers from the uploads alone, and excludes the uploads that answer them."""
 
+    role = "filters"
+
     class Settings(Options):
         threshold: PositiveFloat = 5.0
         """Exclude an upload whose best score is above this."""

@@ -62,6 +62,8 @@ def judge(probabilities: Tensor, rho: float) -> Decision:
 class FilterFLPaper(Defense):
     """Algorithm 1 of the FilterFL paper as printed, over all classes."""
 
+    role = "filters"
+
     class Settings(Options):
         rho: Fraction = 0.5
         """ρ: exclude an upload more confident than this on a trigger. The paper's MNIST: 0.3."""

@@ -128,7 +128,9 @@ def _label_mix(groups: Sequence[Group]) -> Iterator[Drawing]:
     keys = ("dataset", "partition_method", "partition_alpha", "client_num_in_total")
     firsts: dict[str, list[Result]] = defaultdict(list)
     for group in groups:
-        firsts[row_label(group, keys)] += group.finished
+        for run in group.finished:
+            if (run.folder.path / "clients.csv").is_file():
+                firsts[row_label(group, keys)].append(run)
     tables = {
         f"{label}, seed {runs[0].settings['random_seed']}": runs[0].folder.table("clients")
         for label, runs in firsts.items()

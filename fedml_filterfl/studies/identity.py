@@ -3,19 +3,25 @@
 from collections.abc import Mapping
 from typing import Any
 
-from fedml_filterfl.settings.backend import CommArgs, DeviceArgs, TrackingArgs
+from fedml_filterfl.settings import Settings
+from fedml_filterfl.settings.backend import PLACEMENT_KEYS
 
-PLACEMENT_KEYS = {*CommArgs.model_fields, *DeviceArgs.model_fields, *TrackingArgs.model_fields}
+# A key that is newer than a run counts as having had its default.
+DEFAULTS = Settings().model_dump(mode="json")
 
 
 def identity(settings: Mapping[str, Any]) -> dict[str, str]:
     """Return, as text, the settings that can change a run's result."""
-    values = {key: value for key, value in settings.items() if key not in PLACEMENT_KEYS}
+    values = {key: value for key, value in {**DEFAULTS, **settings}.items() if key not in PLACEMENT_KEYS}
     if not values.pop("enable_attack"):
         values = {key: value for key, value in values.items() if not key.startswith("attack_")}
         values["attack_type"] = "none"
     if not values.pop("enable_defense"):
         values["defense_type"] = "none"
+    if values.get("ldp_epsilon") is None:
+        values = {key: value for key, value in values.items() if not key.startswith("ldp_")}
+    elif values["attack_type"] == "none":
+        values["ldp_clients"] = "all"  # everyone is honest
     if values["partition_method"] == "homo":
         del values["partition_alpha"]
     return {key: _text(value) for key, value in values.items() if value not in (None, [])}

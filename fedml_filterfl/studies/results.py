@@ -17,8 +17,8 @@ from fedml_filterfl.studies.identity import identity
 STATUS_FOLDER = "status"
 STATUS_FORMAT = 1
 LEADING_KEYS = ("dataset", "model", "attack_type", "defense_type")
-# The other attack_ keys have defaults that depend on the attack.
-THREAT_KEYS = {"attack_target", "attack_malicious_fraction", "attack_schedule"}
+# Their defaults depend on the attack, so that they would differ between any two.
+TUNING_KEYS = {"attack_poison_rate", "attack_epochs", "attack_learning_rate", "attack_scale"}
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,11 @@ def find_results(folders: Iterable[Path]) -> list[Result]:
 
 
 def _read_run(folder: RunFolder) -> Result:
-    path = folder.path / "summary.json"
-    try:
-        settings = identity(folder.settings())
-    except KeyError as error:
-        raise InputError(f"{folder.path / 'config.yaml'} has lost its key {error}") from error
-    return Result(folder, settings, _read_json(path, FORMAT_VERSION) if path.is_file() else None)
+    summary = _read_json(folder.path / "summary.json", FORMAT_VERSION) if folder.finished else None
+    if summary:
+        steps = ("train", "defense")
+        summary |= {f"{s}_seconds": summary["seconds"][s] / summary["rounds"] for s in steps}
+    return Result(folder, identity(folder.settings()), summary)
 
 
 def _read_json(path: Path, newest_format: int) -> dict[str, Any]:
@@ -137,13 +136,11 @@ def _scope(key: str, settings: Mapping[str, str], defenses: Collection[str]) -> 
     """Return what two groups must share for ``key`` to be compared between them."""
     if key == "partition_alpha":
         return settings["partition_method"]
-    if key in THREAT_KEYS:
-        return settings["attack_type"] == "none"
-    if key == "attack_type" or (key in Settings.model_fields and not key.startswith("attack_")):
-        return None
+    if key in Settings.model_fields and key not in TUNING_KEYS:
+        return key != "attack_type" and key.startswith("attack_") and "attack_target" in settings
     if key.startswith(tuple(f"{name}_" for name in defenses)):
         return settings["defense_type"]
-    return settings["attack_type"]
+    return settings["attack_type"], key == "attack_scale" and settings.get("attack_schedule")
 
 
 def _natural(text: str) -> tuple[int, float, str]:

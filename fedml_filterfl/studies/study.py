@@ -20,7 +20,7 @@ from fedml_filterfl.settings.config import Config, check_config
 from fedml_filterfl.studies.identity import identity
 
 MAX_RUNS = 10_000
-FIGURES = ("ma", "asr", "far", "frr")
+FIGURES = ("ma", "asr", "far", "frr", "defense_seconds")
 
 Axis = Annotated[
     list[Any], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)
@@ -146,9 +146,9 @@ class _Planner:
             if "plugins" in layer:
                 folder = Path() if layer is layers[2] else self._folder
         config = check_config(values, folder)
-        settings = files.flatten(config.document())
+        settings = identity(files.flatten(config.document()))
         # The digest keeps runs with different settings apart, whatever the study was called.
-        digest = hashlib.sha256(json.dumps(identity(settings), sort_keys=True).encode()).hexdigest()
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
         label = config.label if pretraining is None else "pretraining"
         label = re.sub(r"[^\w+-]", "_", label)
         name = f"{label}-seed{config.settings.random_seed}-{digest[:8]}"
@@ -183,6 +183,5 @@ def _read_published(path: Path) -> list[tuple[dict[str, str], dict[str, float]]]
         raise InputError(f"cannot read the published figures in {path}: {error}") from error
 
 
-def _matches(where: Mapping[str, str], settings: Mapping[str, Any]) -> bool:
-    shown = identity(settings)
-    return all(shown.get(key) == value.strip().lower() for key, value in where.items())
+def _matches(where: Mapping[str, str], shown: Mapping[str, str]) -> bool:
+    return all(shown.get(key, "none") == value.strip().lower() for key, value in where.items())

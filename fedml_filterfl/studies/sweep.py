@@ -28,10 +28,8 @@ from fedml_filterfl.studies.study import Run
 
 def state(run: Run) -> str:
     """Return ``finished``, ``started`` or ``new``."""
-    path = _folder(run).path
-    if (path / "summary.json").is_file():
-        return "finished"
-    return "started" if (path / "config.yaml").is_file() else "new"
+    folder = _folder(run)
+    return "finished" if folder.finished else "started" if folder.started else "new"
 
 
 def sweep(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:

@@ -12,7 +12,7 @@ from pylatexenc.latexencode import unicode_to_latex
 from fedml_filterfl.runs.cells import as_text
 from fedml_filterfl.studies.results import Group, differing_keys
 
-TITLES = {"ma": "MA", "asr": "ASR", "far": "FAR", "frr": "FRR"}
+TITLES = {"ma": "MA", "asr": "ASR", "far": "FAR", "frr": "FRR", "defense_seconds": "defense s/round"}
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ def row_label(group: Group, keys: Sequence[str]) -> str:
 def tabulate(groups: Sequence[Group]) -> Table:
     """Return a row for each group."""
     keys, names, published = label_keys(groups), _figure_names(groups), _published_names(groups)
+    names += [name for name in published if name not in names]
     notes: dict[str, int] = {}
     rows = []
     for group in groups:
@@ -117,7 +118,8 @@ def spreadsheet(groups: Sequence[Group]) -> str:
     keys = label_keys(groups)
     every_key = sorted({key for group in groups for key in group.settings} - set(keys))
     keys += [key for key in every_key if len({group.settings.get(key) for group in groups}) > 1]
-    names, published = _figure_names(groups), _published_names(groups)
+    names = [*_figure_names(groups), "train_seconds", "defense_seconds"]
+    published = _published_names(groups)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     figures = [f"{name}_{part}" for name in names for part in ("mean", "std")]
