@@ -94,14 +94,20 @@ def _share_out(data: ImageData, settings: Settings) -> Sequence[Tensor]:
     return [torch.as_tensor(rows).cpu().long() for rows in data.shares]
 
 
+def build_network(shape: Shape, classes: int, settings: Settings) -> nn.Module:
+    """Return ``settings.model`` with random weights. It does not yet normalise its input."""
+    name = settings.model
+    model = own_copy(_call(f"model '{name}'", MODELS[name], shape, classes, settings), name)
+    if settings.model_norm == "group":
+        use_group_norm(model)
+    return model
+
+
 def _build_model(data: ImageData, settings: Settings, device: torch.device) -> nn.Module:
     name, shape, classes = settings.model, data.shape, data.classes
     # Lazy layers draw their weights in the first forward pass, so that is seeded too.
     with seeds.global_randomness(seeds.generator(settings.random_seed, "model")):
-        model = own_copy(_call(f"model '{name}'", MODELS[name], shape, classes, settings), name)
-        if settings.model_norm == "group":
-            use_group_norm(model)
-        model = take_pixels(model, data.mean, data.std).to(device)
+        model = take_pixels(build_network(shape, classes, settings), data.mean, data.std).to(device)
         model = fastest_layout(model, shape, classes, name)
         check_training(model, shape, classes, name)
     if settings.initial_model:

@@ -8,3 +8,10 @@ grid:
     - {defense_type: filterfl, ldp_clients: honest}
     - {defense_type: none, ldp_clients: all}
     - {defense_type: filterfl, ldp_clients: all}
+small:
+  settings: {comm_round: 30}
+  grid:
+    ldp_epsilon: [30, 1]
+    defense_type:
+      - {defense_type: none, attack_type: none}
+      - {defense_type: none, ldp_clients: all}
