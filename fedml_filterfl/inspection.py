@@ -11,7 +11,6 @@ from fedml_filterfl.errors import InputError
 
 if TYPE_CHECKING:
     from fedml_filterfl.library import Filter, Outcome
-    from fedml_filterfl.updates import Weights
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -43,6 +42,7 @@ def inspect_command(
     """
     from rich.console import Console
 
+    from fedml_filterfl.models.base import read_weights
     from fedml_filterfl.runs.folder import check_vacant
 
     if any(inputs.values()) and not all(inputs.values()):
@@ -50,7 +50,7 @@ def inspect_command(
     if len({path.resolve() for path in (previous, *uploads)}) <= len(uploads):
         raise InputError("a file is named twice, which would distort the comparison of uploads")
     check_vacant(out)
-    weights = [_read(path) for path in (previous, *uploads)]
+    weights = [read_weights(path) for path in (previous, *uploads)]
     outcome = _build_filter(config, overrides, **inputs)(weights[0], weights[1:])
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     for path, decision in zip(uploads, outcome.decisions, strict=True):
@@ -66,24 +66,13 @@ def inspect_command(
         console.print(f"Findings and triggers: {out}")
 
 
-def _read(path: Path) -> "Weights":
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
-
-    try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot read {path} as a safetensors file: {error}") from error
-
-
 def _build_filter(
     source: str, overrides: Sequence[str], shape: Any, classes: int, mean: Any, std: Any
 ) -> "Filter":
     from fedml_filterfl.hardware import defense_device
     from fedml_filterfl.library import Filter
-    from fedml_filterfl.registry import MODELS
     from fedml_filterfl.settings.config import load_config
-    from fedml_filterfl.task import load_data
+    from fedml_filterfl.task import build_network, load_data
 
     config = load_config(source, [*overrides, "defense_type=filterfl", "attack_type=none"])
     settings = config.settings
@@ -91,7 +80,7 @@ def _build_filter(
         data = load_data(settings)
         shape, classes, mean, std = data.shape, data.classes, data.mean, data.std
     return Filter(
-        MODELS[settings.model](shape, classes, settings),
+        build_network(shape, classes, settings),
         shape,
         mean=mean,
         std=std,
