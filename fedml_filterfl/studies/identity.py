@@ -12,7 +12,9 @@ DEFAULTS = Settings().model_dump(mode="json")
 
 def identity(settings: Mapping[str, Any]) -> dict[str, str]:
     """Return, as text, the settings that can change a run's result."""
-    values = {key: value for key, value in {**DEFAULTS, **settings}.items() if key not in PLACEMENT_KEYS}
+    values = {
+        key: value for key, value in {**DEFAULTS, **settings}.items() if key not in PLACEMENT_KEYS
+    }
     if not values.pop("enable_attack"):
         values = {key: value for key, value in values.items() if not key.startswith("attack_")}
         values["attack_type"] = "none"

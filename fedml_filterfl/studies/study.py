@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from fedml_filterfl.component import Options
 from fedml_filterfl.errors import InputError, suggest, unknown_name
@@ -22,9 +22,16 @@ from fedml_filterfl.studies.identity import identity
 MAX_RUNS = 10_000
 FIGURES = ("ma", "asr", "far", "frr", "defense_seconds")
 
-Axis = Annotated[
-    list[Any], BeforeValidator(lambda v: v if isinstance(v, list) else [v]), Field(min_length=1)
-]
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _lower_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in mapping.items()}
+
+
+Axis = Annotated[list[Any], BeforeValidator(_listed), Field(min_length=1)]
 
 
 class Variant(Options):
@@ -34,6 +41,16 @@ class Variant(Options):
     settings: dict[str, Any] = Field(default_factory=dict)
     grid: dict[str, Axis] = Field(default_factory=dict)
     pretrain: dict[str, Any] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _any_case(cls, given: Any) -> Any:
+        return _lower_keys(given) if isinstance(given, dict) else given
+
+    @field_validator("settings", "grid")
+    @classmethod
+    def _keys_in_any_case(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return _lower_keys(given)
 
 
 class Study(Variant):
@@ -79,8 +96,7 @@ def expand(path: Path, out: Path, overrides: Mapping[str, Any], small: bool = Fa
     An override of an axis replaces that axis: by its items if it is a list.
     """
     study = _read(path, small)
-    grid = {key.strip().lower(): values for key, values in study.grid.items()}
-    grid |= {k: v if isinstance(v, list) else [v] for k, v in overrides.items() if k in grid}
+    grid = study.grid | {k: _listed(v) for k, v in overrides.items() if k in study.grid}
     overrides = {key: value for key, value in overrides.items() if key not in grid}
     if not 0 < (count := math.prod(map(len, grid.values()))) <= MAX_RUNS:
         raise InputError(f"{path} expands to {count} runs; a study may have 1 to {MAX_RUNS}")
@@ -105,9 +121,8 @@ def expand(path: Path, out: Path, overrides: Mapping[str, Any], small: bool = Fa
 
 
 def _read(path: Path, small: bool) -> Variant:
-    document = {str(key).lower(): value for key, value in files.read_yaml(path).items()}
     try:
-        study = Study.model_validate(document)
+        study = Study.model_validate(files.read_yaml(path))
     except ValidationError as error:
         raise InputError(
             *(

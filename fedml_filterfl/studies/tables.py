@@ -12,7 +12,13 @@ from pylatexenc.latexencode import unicode_to_latex
 from fedml_filterfl.runs.cells import as_text
 from fedml_filterfl.studies.results import Group, differing_keys
 
-TITLES = {"ma": "MA", "asr": "ASR", "far": "FAR", "frr": "FRR", "defense_seconds": "defense s/round"}
+TITLES = {
+    "ma": "MA",
+    "asr": "ASR",
+    "far": "FAR",
+    "frr": "FRR",
+    "defense_seconds": "defense s/round",
+}
 
 
 @dataclass(frozen=True)
