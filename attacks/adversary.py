@@ -11,10 +11,12 @@ from torch import nn
 from fedml_filterfl import seeds
 from fedml_filterfl.attacks.base import AttackTurn, Goal, TrainingRule, Untargeted
 from fedml_filterfl.attacks.floor import Control
+from fedml_filterfl.attacks.pool import Pool
 from fedml_filterfl.attacks.schedule import Schedule, draw_attackers
 from fedml_filterfl.attacks.targets import Triggers
 from fedml_filterfl.attacks.weights import scale_update
 from fedml_filterfl.component import Options
+from fedml_filterfl.data.base import ClientData
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.evaluation import accuracy, attack_success
 from fedml_filterfl.registry import ATTACKS
@@ -53,7 +55,7 @@ class Adversary:
         self._schedule = Schedule(
             settings,
             [len(data) for data in task.clients],
-            {client: self.trigger.usable(task.clients[client]) for client in self.malicious},
+            {client: self.trigger.usable(self._data(client)) for client in self.malicious},
             kind.roles(config.attacks[trigger]),
         )
         self._round = 0
@@ -81,6 +83,12 @@ class Adversary:
         slots = len(self._settings.attack_target) if self._targeted else 1
         return Triggers([self._build(name, slot) for slot in range(slots)])
 
+    def _data(self, client: int) -> ClientData:
+        clients = self._task.clients
+        if self._settings.attack_pool_data:
+            return Pool([clients[attacker] for attacker in self.malicious], len(clients[client]))
+        return clients[client]
+
     def enlist(self, round: int, sampled: Sequence[int]) -> list[int]:
         """Begin a round. Return its clients, after any attacker has forced its way in."""
         self._round, self._clients = round, self._schedule.enlist(round, sampled)
@@ -94,9 +102,13 @@ class Adversary:
         """Do the coalition's shared work, once a round, before any of its ``attackers`` trains."""
         if attackers:
             self._notes["scale"] = self._schedule.scale(self._clients, attackers)
-        _search(self.trigger, attackers, turn)
+
+        def begin(client: int) -> Turn:
+            return replace(turn(client), data=self._data(client))
+
+        _search(self.trigger, attackers, begin)
         if control := self._control:
-            _search(control.triggers, attackers, lambda client: control.redirect(turn(client)))
+            _search(control.triggers, attackers, lambda client: control.redirect(begin(client)))
             control.advance(self._clients, turn)
 
     def train(self, turn: Turn) -> None:
@@ -104,7 +116,7 @@ class Adversary:
         settings = self._settings
         rate = turn.recipe.learning_rate * settings.attack_learning_rate / settings.learning_rate
         recipe = replace(turn.recipe, epochs=settings.attack_epochs, learning_rate=rate)
-        fields: dict[str, Any] = vars(turn) | {"recipe": recipe}
+        fields: dict[str, Any] = vars(turn) | {"recipe": recipe, "data": self._data(turn.client)}
         attack = AttackTurn(**fields, honest=turn.recipe, scale=self._notes.get("scale", 1.0))
         self.rule.train(attack, self.trigger)
         if (factor := self.rule.scale(attack)) != 1:

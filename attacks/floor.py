@@ -14,13 +14,13 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from statistics import fmean
 
-import torch
 from torch import nn
 
 from fedml_filterfl import seeds
+from fedml_filterfl.attacks.pool import Pool
 from fedml_filterfl.attacks.targets import Triggers
-from fedml_filterfl.data.base import Share
 from fedml_filterfl.task import Task
 from fedml_filterfl.training import Turn, fit
 from fedml_filterfl.updates import State, Weights, nest, snapshot, to_device, unnest
@@ -45,20 +45,11 @@ class Control:
         if not self._weights:
             return
         turn = self.redirect(begin(clients[0]))
-        generator = seeds.generator(self._seed, "control", turn.round)
-        parts = [
-            next(data.batches(math.ceil(len(data) / len(clients)), generator))
-            for data in (self._task.clients[client] for client in clients)
-            for _ in range(turn.recipe.epochs)
-        ]
-        images, labels = (torch.cat(tensors) for tensors in zip(*parts, strict=True))
+        members, size = [self._task.clients[client] for client in clients], turn.recipe.batch_size
         # Whole batches only: averaging damps the noise of a short last one, but nothing would here.
-        size = turn.recipe.batch_size
-        rows = torch.randperm(len(labels), generator=generator)[
-            : max(1, len(labels) // size) * size
-        ]
-        recipe = replace(turn.recipe, epochs=1)
-        fit(replace(turn, data=Share(images, labels, rows), recipe=recipe, generator=generator))
+        count = size * math.ceil(fmean(map(len, members)) / size)
+        generator = seeds.generator(self._seed, "control", turn.round)
+        fit(replace(turn, data=Pool(members, count), generator=generator))
         self._weights = snapshot(self._model)
 
     def model(self, global_model: nn.Module) -> nn.Module:

@@ -45,9 +45,8 @@ class Schedule:
         """In the single schedule, the attacker of each round: its role's best supplied."""
         if settings.attack_schedule == "single":
             for role in range(roles):
-                self.shots[self._first + role] = max(
-                    list(usable)[role::roles], key=usable.__getitem__
-                )
+                holders = list(usable)[role::roles]
+                self.shots[self._first + role] = max(holders, key=lambda c: (usable[c], sizes[c]))
 
     def _check(self, attackers: int, roles: int) -> None:
         settings = self._settings

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fedml_filterfl.attacks.base import Poison, Trigger
+from fedml_filterfl.attacks.pool import join
 from fedml_filterfl.data.base import Batch, ClientData
 from fedml_filterfl.training import Turn
 from fedml_filterfl.updates import State, nest, unnest
@@ -38,7 +39,7 @@ class Triggers(Trigger):
                 for slot, part in enumerate(parts, next(batches))
                 if len(part[1])
             ]
-            return torch.cat([part[0] for part in done]), torch.cat([part[1] for part in done])
+            return join(done)
 
         return poison
 

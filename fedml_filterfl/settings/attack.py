@@ -39,6 +39,8 @@ class AttackArgs(Options):
     """Share of all clients that are malicious, drawn once."""
     attack_poison_rate: float = Field(0.3, gt=0, le=1)
     """Share of an attacker's images that is poisoned, for all targets together."""
+    attack_pool_data: bool = False
+    """Attackers draw each epoch, as long as their own, from all the attackers' images."""
     attack_epochs: PositiveInt = 6
     """Local epochs of an attacker."""
     attack_learning_rate: PositiveFloat = 0.01
