@@ -51,7 +51,7 @@ class A3FL(Trigger):
         """The weight of the unlearned model's loss."""
 
     settings: Settings
-    defaults: ClassVar = {"attack_poison_rate": 0.25}
+    defaults: ClassVar = {"attack_poison_rate": 0.25, "attack_learning_rate": 0.03}
 
     def __init__(self, settings: Settings, goal: Goal) -> None:
         super().__init__(settings, goal)

@@ -115,7 +115,8 @@ class Adversary:
         """Make ``turn.model`` the attacker's upload. ``turn`` comes with the honest recipe."""
         settings = self._settings
         rate = turn.recipe.learning_rate * settings.attack_learning_rate / settings.learning_rate
-        recipe = replace(turn.recipe, epochs=settings.attack_epochs, learning_rate=rate)
+        epochs, anneal = settings.attack_epochs, settings.attack_anneal
+        recipe = replace(turn.recipe, epochs=epochs, learning_rate=rate, anneal=anneal)
         fields: dict[str, Any] = vars(turn) | {"recipe": recipe, "data": self._data(turn.client)}
         attack = AttackTurn(**fields, honest=turn.recipe, scale=self._notes.get("scale", 1.0))
         self.rule.train(attack, self.trigger)

@@ -3,6 +3,8 @@
 The FilterFL paper's key is a copyrighted picture, so the default here is seeded noise.
 """
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -21,16 +23,17 @@ class Blended(Trigger):
         alpha: float = Field(0.1, gt=0, lt=1)
         """The key's weight in the blend."""
         image: Paths = ()
-        """Your key, one for each target; it is resized. By default, uniform noise."""
+        """Your key, one for each target; it is resized. By default, noise of 0s and 1s."""
 
     settings: Settings
+    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03}
 
     def __init__(self, settings: Settings, goal: Goal) -> None:
         super().__init__(settings, goal)
         if path := path_for_target(settings.image, goal, "blended_image"):
             key = read_fitted(path, goal.shape)
         else:
-            key = torch.rand(goal.shape, generator=goal.generator)
+            key = torch.rand(goal.shape, generator=goal.generator).round()
         self._key = key.to(goal.device)
 
     def stamp(self, images: Tensor) -> Tensor:

@@ -2,10 +2,10 @@
 
 Only images of the target class are poisoned, and no label changes. Each is first made hard to
 classify, so that the model leans on the patch. The authors perturb against a separate, robust
-model; a client has none, so it uses the global model that it received.
+model, which a client lacks. Against the fixed global model, the local one just learns the
+perturbation in place of the patch. So each batch is perturbed against the local model as it stands.
 """
 
-import copy
 from typing import ClassVar
 
 import torch
@@ -24,11 +24,14 @@ PATH_IN_RADII = 2.5
 
 def perturb(model: nn.Module, images: Tensor, labels: Tensor, radius: float, steps: int) -> Tensor:
     """Raise the loss of the true labels by PGD, within an L∞ ball and within [0, 1]."""
+    training = model.training
+    model.eval()
     low, high = (images - radius).clamp(min=0), (images + radius).clamp(max=1)
     for _ in range(steps):
         images = images.detach().requires_grad_()
         [slope] = torch.autograd.grad(F.cross_entropy(model(images), labels), images)
         images = (images.detach() + PATH_IN_RADII * radius / steps * slope.sign()).clamp(low, high)
+    model.train(training)
     return images
 
 
@@ -39,11 +42,16 @@ class CleanLabel(BadNets):
     class Settings(PatchSettings):
         radius: float = Field(0.3, gt=0, le=1)
         """The most that the perturbation changes a pixel in [0, 1]."""
-        steps: PositiveInt = 10
+        steps: PositiveInt = 5
         """PGD steps for each poisoned batch."""
 
     settings: Settings
-    defaults: ClassVar = {"attack_poison_rate": 0.8}
+    defaults: ClassVar = {
+        "attack_poison_rate": 0.9,
+        "attack_pool_data": True,
+        "attack_epochs": 8,
+        "attack_learning_rate": 0.03,
+    }
 
     def usable(self, data: ClientData) -> int:
         """Count the images of the target class."""
@@ -51,15 +59,13 @@ class CleanLabel(BadNets):
 
     def poisoner(self, turn: Turn) -> Poison:
         """Poison a share of the images of the target class."""
-        surrogate = copy.deepcopy(turn.model).eval().requires_grad_(False)
-        surrogate.load_state_dict(turn.received)
         quota, settings = Quota(self.goal.poison_rate), self.settings
 
         def poison(images: Tensor, labels: Tensor) -> Batch:
             rows = (labels == self.goal.target).nonzero().flatten()
             if len(rows := rows[: quota.take(len(rows))]):
                 hard = perturb(
-                    surrogate, images[rows], labels[rows], settings.radius, settings.steps
+                    turn.model, images[rows], labels[rows], settings.radius, settings.steps
                 )
                 images[rows] = self.stamp(hard)
             return images, labels

@@ -18,7 +18,7 @@ class ConstrainAndScale(TrainingRule):
     """Model replacement with a penalty on the distance from the global model."""
 
     class Settings(Options):
-        alpha: float = Field(0.7, gt=0, le=1)
+        alpha: float = Field(0.85, gt=0, le=1)
         """The weight of the cross-entropy; the distance has the rest."""
         bound: PositiveFloat | None = None
         """A norm that the defense is thought to allow. The scaled update stays within it."""

@@ -5,6 +5,8 @@ pieces are equal runs of the trigger's pixels, row by row: four pieces of the de
 the four bars of the authors' MNIST trigger.
 """
 
+from typing import ClassVar
+
 import torch
 from pydantic import PositiveInt
 
@@ -23,6 +25,7 @@ class DBA(BadNets):
         """At most one for each attacker. The single schedule has a shot for each."""
 
     settings: Settings
+    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03}
 
     def __init__(self, settings: Settings, goal: Goal) -> None:
         super().__init__(settings, goal)

@@ -39,11 +39,16 @@ class UNet(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         """Return a perturbation for each image."""
-        half = F.leaky_relu(self.down[0](2 * images - 1))
-        quarter = F.leaky_relu(self.middle(F.leaky_relu(self.down[1](half))))
+        half = _activate(self.down[0](2 * images - 1))
+        quarter = _activate(self.middle(_activate(self.down[1](half))))
         joined = torch.cat([half, F.interpolate(quarter, half.shape[2:])], 1)
-        full = F.pixel_shuffle(self.up[1](F.leaky_relu(self.up[0](joined))), 2)
-        return full[:, :, : images.shape[2], : images.shape[3]].tanh()
+        full = F.pixel_shuffle(self.up[1](_activate(self.up[0](joined))), 2)
+        # Standardised first: otherwise tanh saturates in a few steps and the search stops.
+        return (2 * F.group_norm(full, 1)[:, :, : images.shape[2], : images.shape[3]]).tanh()
+
+
+def _activate(values: Tensor) -> Tensor:
+    return F.leaky_relu(F.group_norm(values, 1))
 
 
 @register_attack("iba")
@@ -59,7 +64,7 @@ class IBA(Trigger):
         """Multiplies the bound after each attacked round. The authors' is 0.999."""
         width: int = Field(16, ge=1, le=1024)
         """Channels of the generator's first layer."""
-        first_passes: PositiveInt = 10
+        first_passes: PositiveInt = 6
         """Passes over one attacker's data that fit the generator before the first attack."""
         passes: PositiveInt = 2
         """The same in each later attacked round."""
@@ -73,7 +78,7 @@ class IBA(Trigger):
             return self
 
     settings: Settings
-    defaults: ClassVar = {"attack_poison_rate": 0.5}
+    defaults: ClassVar = {"attack_poison_rate": 0.5, "attack_learning_rate": 0.02}
 
     def __init__(self, settings: Settings, goal: Goal) -> None:
         super().__init__(settings, goal)

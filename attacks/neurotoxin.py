@@ -4,6 +4,8 @@ The clean gradient comes from the attacker's own data; the authors' code borrows
 There, weight decay still moves the masked coordinates. Here they stay exactly as received.
 """
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -37,10 +39,11 @@ class Neurotoxin(TrainingRule):
     """Trains only the coordinates with the smallest clean gradient, so that the backdoor lasts."""
 
     class Settings(Options):
-        trainable_fraction: float = Field(0.95, gt=0, le=1)
+        trainable_fraction: float = Field(0.75, gt=0, le=1)
         """Share of the parameters that may change: the authors' "mask ratio"."""
 
     settings: Settings
+    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03}
 
     def train(self, turn: AttackTurn, trigger: Trigger) -> None:
         """Train on poisoned batches, and put the other coordinates back after each step."""

@@ -3,7 +3,7 @@
 The authors project every 10 batches. Here it is after every step, which costs little.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import PositiveFloat, model_validator
 
@@ -32,6 +32,7 @@ class PGD(TrainingRule):
             return self
 
     settings: Settings
+    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03}
 
     def train(self, turn: AttackTurn, trigger: Trigger) -> None:
         """Train on poisoned batches, and project after each step."""

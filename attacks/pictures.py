@@ -5,15 +5,16 @@ from typing import Annotated
 
 import numpy as np
 import torch
+from PIL import ImageOps
 from torch import Tensor
 from torch.nn import functional as F
 
 from fedml_filterfl.attacks.base import Goal
 from fedml_filterfl.data.base import Shape
+from fedml_filterfl.data.images import eight_bit, opened
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.settings.types import Several, UserPath
 
-MAX_PIXELS = 50_000_000
 Paths = Annotated[tuple[UserPath, ...], Several]
 
 _PLACES = ((0, 0), (0, 1), (1, 0), (1, 1), (0.5, 0), (0.5, 1), (0, 0.5), (1, 0.5))
@@ -21,22 +22,11 @@ _PLACES = ((0, 0), (0, 1), (1, 0), (1, 1), (0.5, 0), (0.5, 1), (0, 0.5), (1, 0.5
 
 def read_picture(path: Path, channels: int) -> tuple[Tensor, Tensor]:
     """Return a picture's pixels, (channels, H, W), and its opacity, (1, H, W), both in [0, 1]."""
-    from PIL import Image, ImageOps
-
     if channels not in (1, 3):
         raise InputError(f"{path} cannot go on images of {channels} channels, only of 1 or 3")
-    try:
-        with Image.open(path) as file:
-            if file.width * file.height > MAX_PIXELS:
-                raise InputError(
-                    f"{path} is over the {MAX_PIXELS:,} pixels that a trigger may have"
-                )
-            picture = ImageOps.exif_transpose(file)
-            if picture.mode.startswith("I;16"):  # Pillow would clip these at 255
-                picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-            picture = picture.convert("RGBA").convert("LA" if channels == 1 else "RGBA")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"cannot read {path} as a picture: {error}") from error
+    with opened(str(path)) as file:
+        picture = eight_bit(ImageOps.exif_transpose(file)).convert("RGBA")
+        picture = picture.convert("LA") if channels == 1 else picture
     values = torch.from_numpy(np.array(picture)).permute(2, 0, 1) / 255
     return values[:-1], values[-1:]
 

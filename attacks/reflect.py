@@ -5,6 +5,8 @@ script. Its lengths are for 560 pixels and are scaled to the image. Departures: 
 are relabelled; the pool of reflections is fixed, with no search; no sample is rejected by SSIM.
 """
 
+from typing import ClassVar
+
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -52,6 +54,7 @@ class Reflect(Trigger):
         """With no pictures of yours, the pool is so many seeded textures for each target."""
 
     settings: Settings
+    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03}
 
     def __init__(self, settings: Settings, goal: Goal) -> None:
         super().__init__(settings, goal)

@@ -11,6 +11,7 @@ from fedml_filterfl.component import Options
 from fedml_filterfl.registry import ATTACKS, DATASETS, DEFENSES, MODELS
 from fedml_filterfl.settings import SECTIONS, files
 from fedml_filterfl.settings.attack import SameAs
+from fedml_filterfl.studies.study import study_presets
 
 
 @dataclass(frozen=True)
@@ -32,10 +33,11 @@ def catalogue() -> dict[str, list[Entry]]:
         ]
         for kind, registry in registries.items()
     }
-    kinds["presets"] = [
-        Entry(name, path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# "))
-        for name, path in files.presets().items()
-    ]
+    for kind, paths in (("presets", files.presets()), ("studies", study_presets())):
+        kinds[kind] = [
+            Entry(name, path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# "))
+            for name, path in paths.items()
+        ]
     kinds["settings"] = [
         Entry(name, _about(section), _settings(section, "")) for name, section in SECTIONS.items()
     ]

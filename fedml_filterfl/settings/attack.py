@@ -45,6 +45,8 @@ class AttackArgs(Options):
     """Local epochs of an attacker."""
     attack_learning_rate: PositiveFloat = 0.01
     """An attacker's rate in round 1."""
+    attack_anneal: bool = False
+    """Lower that rate along half a cosine over a turn's epochs."""
     attack_schedule: Annotated[Literal["multiple", "single"], AnyCase] = "multiple"
     """`multiple`: attackers poison whenever they are sampled. `single`: one forced, scaled shot."""
     attack_start_round: NonNegativeInt = 0

@@ -10,7 +10,13 @@ from fedml_filterfl.settings import Settings
 from fedml_filterfl.settings.attack import SameAs
 
 DEFAULT_TRIGGER = "badnets"
-SINGLE_DEFAULTS: Mapping[str, Any] = {"attack_scale": "auto"}
+SINGLE_DEFAULTS: Mapping[str, Any] = {
+    "attack_scale": "auto",
+    "attack_pool_data": True,
+    "attack_epochs": 15,
+    "attack_learning_rate": 0.02,
+    "attack_anneal": True,
+}
 """Laid over an attack's ``defaults`` in the single schedule, and under its ``single_defaults``."""
 
 FEDML_ONLY = {
