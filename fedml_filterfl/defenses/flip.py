@@ -6,7 +6,7 @@ true labels. The server only averages. At test time, unconfident predictions are
 Departures from the official code: clients keep the run's own recipe, where it has Adam for 8 or 10
 epochs. The warm-up inverts all classes at once, on the model received. Masks start faint and
 random, where its CIFAR-10 mask starts on its own test trigger. A mask that is too large costs the
-batch its stamps, not its training step. Other values are its CIFAR-10 ones, but for ``share``.
+batch its stamps, not its training step. The defaults are its CIFAR-10 values, but for ``share``.
 """
 
 import math
@@ -25,7 +25,7 @@ from fedml_filterfl.registry import register_defense
 from fedml_filterfl.training import Turn, fit
 from fedml_filterfl.updates import nest, unnest
 
-RANDOM_CHOICE, LARGEST_MASK, CACHED_PAIRS, IMAGES_PER_PASS = 0.3, 0.25, 90, 256
+RANDOM_CHOICE, CACHED_PAIRS, IMAGES_PER_PASS = 0.3, 90, 256
 Pair = tuple[int, int]
 """A source class and a target class."""
 
@@ -43,6 +43,8 @@ class FlipSettings(Options):
     """Inversion steps for that pair on the next batch. With 0 its triggers are reused."""
     success: float = Field(0.85, gt=0, le=1)
     """Share of its images that an inverted trigger must flip."""
+    largest_mask: float = Field(0.25, gt=0, le=1)
+    """A pair's trigger is not stamped if its mask covers more than this share of the image."""
     share: float = Field(0.5, gt=0, le=1)
     """Share of a batch's source images that is stamped."""
     confidence: float = Field(0.4, ge=0, lt=1)
@@ -130,7 +132,7 @@ class Hardening:
             if size:
                 self._remember(pair, trigger)
                 self._sizes[pair] = (self._sizes.get(pair, size) + size) / 2
-                if size <= LARGEST_MASK * trigger[0].numel():
+                if size <= settings.largest_mask * trigger[0].numel():
                     self._stamp(images, rows, trigger)
             if refining:
                 self._reprioritise(pair)

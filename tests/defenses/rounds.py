@@ -82,6 +82,7 @@ SMALL_BUDGETS = {
     "indicator_epochs": 2,
     "filterfl_e1": 1,
     "filterfl_e2": 1,
+    "filterfl_sharpen_steps": 1,
     "filterfl_paper_e1": 1,
     "filterfl_paper_e2": 1,
 }

@@ -23,7 +23,11 @@ QUICK = SMALL_BUDGETS | {
     "attack_malicious_fraction": 0.4,
 }
 QUICK_ATTACKS = {
-    "a3fl_steps": 1,
+    "a3fl_passes": 1,
+    "f3ba_passes": 1,
+    "iba_width": 2,
+    "iba_first_passes": 1,
+    "iba_passes": 1,
     "chameleon_head_epochs": 1,
     "clean_label_steps": 1,
 }
@@ -37,7 +41,7 @@ def task():
 def play(**values):
     """Return the server after two rounds, and what it recorded for each."""
     experiment = Experiment.build(tiny_config(**QUICK | QUICK_ATTACKS | values), task())
-    recorder = Mock(checkpoint_due=False)
+    recorder = Mock()
     server = Server(
         experiment.config.settings, task(), experiment.defense, experiment.adversary, recorder
     )

@@ -32,8 +32,8 @@ def backdoored():
     for label in range(3):
         pictures[label, 0, 2 * label + 1 : 2 * label + 3] = 1
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 3, bias=False))
-    model[1].weight.data = 0.2 * pictures.flatten(1)
-    model[1].weight.data[2, 0] = 6
+    model[1].weight.data = 0.6 * pictures.flatten(1)
+    model[1].weight.data[2, 0] = 14
     return model, pictures[labels], labels
 
 
@@ -62,19 +62,17 @@ def test_inversion_finds_the_planted_pixel_and_batches_without_crosstalk():
 
 def test_flip_unlearns_a_backdoor_that_plain_training_keeps():
     known = {"shape": (1, 8, 8), "classes": 3}
-    flip = defense("flip", setup=known, warmup_steps=40, steps=20, refine_steps=5)
+    flip = defense("flip", setup=known, warmup_steps=300, steps=100, refine_steps=20)
     results = []
     for train in (fit, flip.train_client):
         model, images, labels = backdoored()
         data = Share(images, labels, torch.arange(120))
-        turn = Turn(1, 0, model, snapshot(model), data, Recipe(3, 30, 0.2, 0.9), seeded())
+        turn = Turn(1, 0, model, snapshot(model), data, Recipe(2, 30, 0.5, 0.9), seeded())
         train(turn)
         assert (predict(model, images) == labels).all()
         results.append(attack_success(model, images, labels, patched, 2))
-    assert results[1] == 0 and len(turn.memory["flip/pairs"])
-    model, images, labels = backdoored()
-    assert attack_success(model, images, labels, patched, 2) == 100
-    assert "flip_steps is 20, not 200" in flip.cautions()[0]
+    assert results == [100, 0] and len(turn.memory["flip/pairs"])
+    assert "flip_steps is 100, not 200" in flip.cautions()[0]
 
 
 def test_flip_refuses_unconfident_predictions():
