@@ -10,6 +10,7 @@ import argparse
 import multiprocessing
 import re
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import hdbscan  # noqa: F401  (its import is no part of FLAME's cost)
@@ -41,6 +42,12 @@ def measure(name: str, setup: Setup, round: Round) -> None:
     """Aggregate once, and print a row of the table."""
     kind = FedAvg if name == "none" else DEFENSES[name]
     defense = kind(kind.Settings(**LEAST_NETWORK_WORK.get(name, {})), setup)
+    if name == "fldetector":  # fill its history, so that it scores every client
+        for number in range(1, 11):
+            past = replace(round, uploads=round.uploads[number % 2 :][:1], clients=[0], shares=[1])
+            defense.aggregate(replace(past, number=number, previous=round.uploads[number % 3]))
+        defense.aggregate(replace(round, number=11))
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
     before, started = memory("VmRSS"), time.process_time()
     defense.aggregate(round)
     seconds, extra = time.process_time() - started, memory("VmHWM") - before
@@ -73,7 +80,7 @@ def main() -> None:
         setup = Setup(
             model, SHAPE, CLASSES, torch.device("cpu"), count, lambda _: Recipe(1, 2, 0.01), root
         )
-        round = Round(1, previous, uploads, range(count), [1] * count, layout, torch.Generator())
+        round = Round(12, previous, uploads, range(count), [1] * count, layout, torch.Generator())
         for name in arguments.defenses:
             child = multiprocessing.get_context("fork").Process(
                 target=measure, args=(name, setup, round)

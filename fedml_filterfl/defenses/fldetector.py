@@ -12,6 +12,7 @@ The official code needs every client in every round. For sampled clients:
 
 import itertools
 import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
@@ -23,15 +24,15 @@ from fedml_filterfl.defenses.geometry import ratio
 from fedml_filterfl.registry import register_defense
 from fedml_filterfl.updates import State, nest, to_device, unnest
 
-REFERENCE_SAMPLES = 10
+REFERENCE_SAMPLES, BLOCK = 10, 1 << 14
 
 
 class Hessian:
-    """The compact L-BFGS approximation, from rows of model and gradient changes, oldest first."""
+    """The compact L-BFGS approximation, from models and their mean gradients, oldest first."""
 
-    def __init__(self, moves: Tensor, changes: Tensor) -> None:
-        self._rows, count = torch.cat([moves, changes]), len(moves)
-        gram = _products(self._rows, self._rows)
+    def __init__(self, models: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
+        self._history, count = [*models, *gradients], len(models) - 1
+        gram = torch.stack([block @ block.T for block in self._blocks()]).sum(0)
         squares, mixed = gram[:count, :count], gram[:count, count:]
         self._scale = float(ratio(mixed[-1, -1], squares[-1, -1]))
         lower = mixed.tril(-1)
@@ -42,15 +43,17 @@ class Hessian:
 
     def times(self, vector: Tensor) -> Tensor:
         """Return the product with ``vector``."""
-        mixture = self._core @ _products(self._rows, vector[None])[:, 0]
-        pieces = [mixture @ block.double() for block in self._rows.split(1 << 15, 1)]
-        return self._scale * vector - torch.cat(pieces)
+        product = self._scale * vector
+        pairs = zip(self._blocks(), vector.split(BLOCK), strict=True)
+        mixture = self._core @ torch.stack([rows @ piece.double() for rows, piece in pairs]).sum(0)
+        for rows, piece in zip(self._blocks(), product.split(BLOCK), strict=True):
+            piece -= mixture @ rows
+        return product
 
-
-def _products(left: Tensor, right: Tensor) -> Tensor:
-    """Return ``left @ right.T`` in float64, without a float64 copy of either."""
-    pairs = zip(left.split(1 << 15, 1), right.split(1 << 15, 1), strict=True)
-    return torch.stack([a.double() @ b.double().T for a, b in pairs]).sum(0)
+    def _blocks(self) -> Iterator[Tensor]:
+        """Yield the rows of S, then of Y, in float64 and a few columns at a time."""
+        for pieces in zip(*(vector.split(BLOCK) for vector in self._history), strict=True):
+            yield torch.stack(pieces).unflatten(0, (2, -1)).diff(dim=1).flatten(0, 1).double()
 
 
 def two_means(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -155,14 +158,14 @@ class FLDetector(Defense):
         """Score the clients seen before, and store everyone's gradient: minus its update."""
         parts, errors, hessian = self._parts, {}, None
         if len(recent := sorted(parts["mean"], key=int)) > self.settings.window:
-            hessian = Hessian(
-                *(torch.stack([parts[p][n] for n in recent]).diff(dim=0) for p in ("model", "mean"))
-            )
+            hessian = Hessian(*([parts[p][n] for n in recent] for p in ("model", "mean")))
         for client, upload in zip(map(str, round.clients), round.uploads, strict=True):
             gradient = start - round.layout.flatten(upload).cpu()
             if hessian and client in parts["seen"]:
                 drift = hessian.times(start - parts["model"][str(int(parts["seen"][client]))])
-                errors[client] = drift.add_(parts["gradient"][client]).sub_(gradient).norm()
+                errors[client] = (
+                    drift.add_(parts["gradient"][client]).sub_(gradient).double().norm()
+                )
             parts["gradient"][client], parts["seen"][client] = gradient, torch.tensor(round.number)
         if len(errors) > 1 and (mean := torch.stack(list(errors.values())).mean()) > 0:
             for client, error in errors.items():

@@ -194,14 +194,16 @@ def test_crfl_clips_the_model_and_perturbs_only_what_it_sends():
     assert (sent["weight"] - start["weight"]).std() == approx(0.01, rel=0.03)
 
 
-def test_fldetector_hessian_is_the_bfgs_recursion():
-    moves = noise(4, 9).double()
-    changes = moves * torch.linspace(1, 3, 9)
+def test_fldetector_hessian_is_the_bfgs_recursion(monkeypatch):
+    monkeypatch.setattr(fldetector, "BLOCK", 4)
+    models = noise(5, 9).double()
+    gradients = models * torch.linspace(1, 3, 9)
+    moves, changes = models.diff(dim=0), gradients.diff(dim=0)
     matrix = torch.eye(9).double() * (changes[-1] @ moves[-1]) / (moves[-1] @ moves[-1])
     for s, y in zip(moves, changes, strict=True):
         pushed = matrix @ s
         matrix += y.outer(y) / (y @ s) - pushed.outer(pushed) / (s @ pushed)
-    hessian, vector = fldetector.Hessian(moves, changes), noise(9, seed=1).double()
+    hessian, vector = fldetector.Hessian(models, gradients), noise(9, seed=1).double()
     torch.testing.assert_close(hessian.times(vector), matrix @ vector)
     torch.testing.assert_close(hessian.times(moves[-1]), changes[-1])
 

@@ -67,7 +67,7 @@ def test_flip_unlearns_a_backdoor_that_plain_training_keeps():
     for train in (fit, flip.train_client):
         model, images, labels = backdoored()
         data = Share(images, labels, torch.arange(120))
-        turn = Turn(1, 0, model, snapshot(model), data, Recipe(2, 30, 0.5, 0.9), seeded())
+        turn = Turn(1, 0, model, snapshot(model), data, Recipe(4, 30, 0.5, 0.9), seeded())
         train(turn)
         assert (predict(model, images) == labels).all()
         results.append(attack_success(model, images, labels, patched, 2))
