@@ -19,6 +19,7 @@ QUICK = SMALL_BUDGETS | {
     "client_num_per_round": 4,
     "batch_size": 20,
     "attack_epochs": 1,
+    "attack_schedule": "multiple",
     "attack_per_round": 1,
     "attack_malicious_fraction": 0.4,
 }
