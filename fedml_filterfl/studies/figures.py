@@ -22,7 +22,7 @@ MAX_PANELS = 48
 
 @dataclass(frozen=True)
 class Drawing:
-    """A figure, its file name without the extension, and its caption."""
+    """A figure, its file name without the extension, and a caption that starts with a heading."""
 
     name: str
     caption: str
@@ -65,11 +65,11 @@ def _heat_map(groups: Sequence[Group], keys: Sequence[str]) -> Drawing:
         axes.set_yticks(range(len(rows)), [_wrap(r.removeprefix("defense "), 40) for r in rows])
         labels = [_wrap(column.removeprefix("attack "), 24) for column in columns]
         axes.set_xticks(range(len(columns)), labels, rotation=30, ha="right", size=9)
-    return Drawing("heatmap", "Attacks against defenses: means over seeds.", figure)
+    return Drawing("heatmap", "Attacks against defenses. Means over seeds.", figure)
 
 
 def _curves(labelled: dict[str, Group]) -> Iterator[Drawing]:
-    caption = "MA (blue) and ASR (orange) by round: the mean, and the range over seeds."
+    caption = "MA and ASR by round. The mean, and the range over seeds."
     for drawing, panels in _panels("curves", caption, list(labelled), "round", "per cent"):
         for label, axes in panels:
             metrics = pd.concat(r.folder.table("metrics") for r in labelled[label].finished)
@@ -94,7 +94,7 @@ def _scores(labelled: dict[str, Group]) -> Iterator[Drawing]:
         for label, group in labelled.items()
     }
     scored = {label: table for label, table in tables.items() if len(table)}
-    caption = "Scores of honest (blue) and poisoned (orange) uploads, over all rounds and seeds."
+    caption = "Client scores. Honest and poisoned uploads, over all rounds and seeds."
     for drawing, panels in _panels("scores", caption, list(scored), "score", "uploads"):
         for label, axes in panels:
             table = scored[label][np.isfinite(scored[label]["score"])]
@@ -108,7 +108,7 @@ def _scores(labelled: dict[str, Group]) -> Iterator[Drawing]:
 
     mixed = [label for label, table in scored.items() if table["malicious"].nunique() == 2]
     caption = (
-        "How well one threshold on the score finds poisoned uploads. The dot is what was done."
+        "ROC. What each threshold on the score would reject. The dot is what the defense did."
     )
     for drawing, panels in _panels(
         "roc", caption, mixed, "honest rejected, %", "poisoned rejected, %"
@@ -135,7 +135,7 @@ def _label_mix(groups: Sequence[Group]) -> Iterator[Drawing]:
         f"{label}, seed {runs[0].settings['random_seed']}": runs[0].folder.table("clients")
         for label, runs in firsts.items()
     }
-    caption = "Each client's training images, with a colour for each class."
+    caption = "Label mix. Each client's training images, with a colour for each class."
     for drawing, panels in _panels("labels", caption, list(tables), "client", "images", across=1):
         for label, axes in panels:
             counts = tables[label].filter(like="class_").to_numpy()
