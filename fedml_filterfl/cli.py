@@ -6,6 +6,7 @@ from fedml_filterfl import __version__
 from fedml_filterfl.command import Command
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.faults import interrupt_on_sigterm
+from fedml_filterfl.inspection import inspect_command
 from fedml_filterfl.studies.commands import COMMANDS
 
 
@@ -19,7 +20,11 @@ def main() -> None:
 @click.argument("words", nargs=-1, metavar="CONFIG [KEY=VALUE]...")
 @click.option("--cf", "--yaml_config_file", "config", metavar="CONFIG", help="FedML's spelling.")
 @click.option("--resume", is_flag=True, help="Go on with a stopped run, or extend a finished one.")
-def run_command(words: tuple[str, ...], config: str | None, resume: bool) -> None:
+@click.option("--rank", metavar="N", help="Over gRPC, be only the server (0) or one silo.")
+@click.option("--role", metavar="server|client", help="FedML's word for that; optional.")
+def run_command(
+    words: tuple[str, ...], config: str | None, resume: bool, **place: str | None
+) -> None:
     """Run one experiment.
 
     CONFIG is a YAML file, a run folder or a preset from 'filterfl list'. Overrides use the bare
@@ -35,6 +40,7 @@ def run_command(words: tuple[str, ...], config: str | None, resume: bool) -> Non
         config, words = words[0], words[1:]
     if resume and (path := locate(config)).name == "config.yaml" and RunFolder(path.parent).started:
         words = (f"run_dir={path.parent.absolute()}", *words)
+    words = (*words, *(f"{key}={value}" for key, value in place.items() if value))
     checked = load_config(config, words)
 
     from fedml_filterfl.launch import run
@@ -76,5 +82,5 @@ def list_command(names: tuple[str, ...], plugins: tuple[str, ...]) -> None:
     show_catalogue(names)
 
 
-for command in COMMANDS:
+for command in (*COMMANDS, inspect_command):
     main.add_command(command)

@@ -1,7 +1,6 @@
 """Putting a run together from its config. Any bad input is found before a folder is made."""
 
 import hashlib
-import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -81,6 +80,5 @@ class Experiment:
                     server.finish()
                 except BaseException:
                     if self.from_config:
-                        command = shlex.join(["filterfl", "run", str(folder.path), "--resume"])
-                        recorder.say(f"Stopped in round {server.round}. To go on: {command}")
+                        recorder.say(f"Stopped in round {server.round}. {folder.advice()}")
                     raise

@@ -13,7 +13,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 def training_device(settings: Settings) -> torch.device:
     """Return the device that holds the data and trains the clients."""
-    if settings.using_gpu is False or (settings.using_gpu == "auto" and not _gpu_count()):
+    if settings.using_gpu is False or (settings.using_gpu == "auto" and not gpu_count()):
         return torch.device("cpu")
     return _gpu(settings.gpu_id, "using_gpu and gpu_id ask")
 
@@ -21,7 +21,7 @@ def training_device(settings: Settings) -> torch.device:
 def defense_device(settings: Settings) -> torch.device:
     """Return the device on which the defense runs its networks."""
     name = settings.defense_device
-    if name == "cpu" or (name == "auto" and not _gpu_count()):
+    if name == "cpu" or (name == "auto" and not gpu_count()):
         return torch.device("cpu")
     return _gpu(int(name.partition(":")[2] or settings.gpu_id), "defense_device asks")
 
@@ -37,14 +37,15 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 512 << 20)
 
 
-def _gpu_count() -> int:
+def gpu_count() -> int:
+    """Return how many CUDA devices PyTorch can use."""
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def _gpu(index: int, who_asks: str) -> torch.device:
-    if index >= _gpu_count():
+    if index >= gpu_count():
         raise InputError(
-            f"{who_asks} for GPU {index}, but PyTorch finds {_gpu_count()} CUDA devices. "
+            f"{who_asks} for GPU {index}, but PyTorch finds {gpu_count()} CUDA devices. "
             "Use 'auto' to take a GPU only where there is one."
         )
     return torch.device("cuda", index)

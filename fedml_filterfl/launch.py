@@ -1,29 +1,51 @@
-"""Running one checked config."""
+"""Running one checked config on the backend that it names."""
 
+import sys
+
+from fedml_filterfl.cluster import mpiexec
+from fedml_filterfl.cluster.children import require_module
 from fedml_filterfl.experiment import Experiment
-from fedml_filterfl.runs.folder import RunFolder, check_vacant
-from fedml_filterfl.runs.resume import check_resumable, find_run, is_complete
+from fedml_filterfl.runs.folder import RunFolder
+from fedml_filterfl.runs.resume import prepare
 from fedml_filterfl.settings.config import Config
 
 
 def run(config: Config, resume: bool = False) -> RunFolder:
     """Run an experiment on FedML and return its finished folder.
 
-    With ``resume``, go on with the run in ``run_dir``, or start it if there is none.
+    With ``resume``, go on with the run in ``run_dir``, or start it if there is none. A process
+    that is only a worker, by its MPI rank or by ``rank``, has no folder: it exits when done.
 
     Raises:
         InputError: for bad data or settings, before any training.
+        RunFailed: for a lost or silent process, or a full disk.
     """
-    config = find_run(config) if resume else config
-    path = config.settings.run_dir
-    if resume and path and (folder := RunFolder(path)).started:
-        check_resumable(config, folder)
-        if is_complete(config, folder):
-            return folder
-    else:
-        check_vacant(path)
-    experiment = Experiment.load(config, resume)
+    backend, rank = config.settings.backend, config.settings.rank
+    if backend == "MPI" and mpiexec.is_rank():
+        from fedml_filterfl.adapter.mpi import run_rank
 
+        return run_rank(config, resume)
+    if rank:
+        from fedml_filterfl.adapter.grpc_silos import run_silo
+
+        run_silo(config, rank)
+        sys.exit(0)
+
+    config, complete = prepare(config, resume)
+    if complete:
+        return complete
+    if backend == "MPI":
+        return mpiexec.run_ranks(config, resume)
+    experiment = Experiment.load(config, resume)
+    if backend == "GRPC":
+        from fedml_filterfl.adapter.grpc_silos import run_server
+
+        return run_server(experiment)
+    if backend == "MQTT_S3_MNN":
+        require_module("MNN", "device")
+        from fedml_filterfl.adapter.cross_device import run_cross_device
+
+        return run_cross_device(experiment)
     from fedml_filterfl.adapter.standalone import run_standalone
 
     return run_standalone(experiment)

@@ -54,6 +54,10 @@ class Server:
         """Between rounds, whether the last has been played."""
         return self.round >= self._settings.comm_round
 
+    def say(self, message: str) -> None:
+        """Tell the user something."""
+        self._recorder.say(message)
+
     def open_round(self) -> None:
         """Start the next round: set ``assignments``, and ``weights`` to send with them."""
         self.round += 1

@@ -5,7 +5,8 @@ subclasses take the slots. Once a run is attached they serve it; until then they
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -103,3 +104,13 @@ def take_slots(server: Server | None = None, adversary: Adversary | None = None)
     FedMLDefender._defender_instance = defender = Defender()
     FedMLAttacker._attacker_instance = attacker = Attacker()
     defender.server, defender.is_enabled, attacker.adversary = server, bool(server), adversary
+
+
+@contextmanager
+def slots_taken(server: Server | None, adversary: Adversary | None) -> Iterator[None]:
+    """Attach the two slots to a run for as long as it lasts. A worker has no server."""
+    take_slots(server, adversary)
+    try:
+        yield
+    finally:
+        take_slots()

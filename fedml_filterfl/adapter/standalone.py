@@ -14,7 +14,7 @@ from fedml.simulation.sp.fedavg import FedAvgAPI
 
 from fedml_filterfl.adapter.patches import start_fedml
 from fedml_filterfl.adapter.plugins import Aggregator, Trainer, fedml_dataset
-from fedml_filterfl.adapter.security import FedMLUploads, take_slots
+from fedml_filterfl.adapter.security import FedMLUploads, slots_taken
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.experiment import Experiment
 from fedml_filterfl.runs.folder import RunFolder
@@ -81,13 +81,9 @@ def run_standalone(
 ) -> RunFolder:
     """Run every round. A user's own script passes its ``args``, training and aggregator."""
     args, task = args or start_fedml(experiment.config.settings), experiment.task
-    with experiment.serve() as (server, folder):
-        take_slots(server, experiment.adversary)
-        try:
-            trainer = Trainer(experiment.worker(train_honestly), args)
-            aggregator = aggregator or Aggregator(server, task, args)
-            engine = StandaloneEngine(args, task, server, trainer, aggregator)
-            FedMLRunner(args, task.device, None, task.model, algorithm_flow=engine).run()
-        finally:
-            take_slots()
+    with experiment.serve() as (server, folder), slots_taken(server, experiment.adversary):
+        trainer = Trainer(experiment.worker(train_honestly), args)
+        aggregator = aggregator or Aggregator(server, task, args)
+        engine = StandaloneEngine(args, task, server, trainer, aggregator)
+        FedMLRunner(args, task.device, None, task.model, algorithm_flow=engine).run()
     return folder

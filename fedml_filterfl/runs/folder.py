@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,6 +43,10 @@ class RunFolder:
     def finished(self) -> bool:
         """Whether that run has played all its rounds and written its results."""
         return (self.path / "summary.json").exists()
+
+    def advice(self) -> str:
+        """Say how to resume the run."""
+        return f"To go on: {shlex.join(['filterfl', 'run', str(self.path), '--resume'])}"
 
     def begin(self, config: "Config") -> None:
         """Write the config. What a shorter run of it left as final results goes first."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedml_filterfl.errors import InputError
-from fedml_filterfl.runs.folder import DEFAULT_PARENT, RunFolder
+from fedml_filterfl.runs.folder import DEFAULT_PARENT, RunFolder, check_vacant
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.backend import PLACEMENT_KEYS
 from fedml_filterfl.settings.config import Config, check_config
@@ -27,6 +27,21 @@ def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
     ]
 
 
+def prepare(config: Config, resume: bool) -> tuple[Config, RunFolder | None]:
+    """Check ``run_dir`` before any data is loaded.
+
+    Returns:
+        The config with the folder to resume, and that folder if there is nothing left to do.
+    """
+    config = _find_run(config) if resume else config
+    path = config.settings.run_dir
+    if resume and path and (folder := RunFolder(path)).started:
+        check_resumable(config, folder)
+        return config, folder if _is_complete(config, folder) else None
+    check_vacant(path)
+    return config, None
+
+
 def check_resumable(config: Config, folder: RunFolder) -> None:
     """Refuse a config that is not the run's own, but for more rounds and for where it runs."""
     if changes := _changes(config, folder):
@@ -36,14 +51,14 @@ def check_resumable(config: Config, folder: RunFolder) -> None:
         )
 
 
-def is_complete(config: Config, folder: RunFolder) -> bool:
+def _is_complete(config: Config, folder: RunFolder) -> bool:
     """Tell, without loading any data, whether a resumable run has nothing left to do."""
     saved, settings = folder.settings(), config.settings
     same_files = saved["data_cache_dir"] == str(settings.data_cache_dir)
     return folder.finished and same_files and saved["comm_round"] == settings.comm_round
 
 
-def find_run(config: Config) -> Config:
+def _find_run(config: Config) -> Config:
     """Give a config with no ``run_dir`` the newest folder under ``runs/`` that it can resume."""
     if config.settings.run_dir:
         return config

@@ -2,19 +2,64 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from fedml_filterfl.component import Options
 from fedml_filterfl.settings.types import AnyCase, Name, UserPath
+
+BACKENDS = {
+    "simulation": ("sp", "MPI"),
+    "cross_silo": ("MPI", "GRPC"),
+    "cross_device": ("MQTT_S3_MNN",),
+}
+_AS_FEDML_SPELLS = BeforeValidator(
+    lambda value: "sp" if (name := str(value).strip().upper()) == "SP" else name
+)
 
 
 class CommArgs(Options):
     """FedML's engine."""
 
-    training_type: Annotated[Literal["simulation"], AnyCase] = "simulation"
+    training_type: Annotated[Literal["simulation", "cross_silo", "cross_device"], AnyCase] = (
+        "simulation"
+    )
     """FedML's platform."""
-    backend: Annotated[Literal["sp"], AnyCase] = "sp"
+    backend: Annotated[Literal["sp", "MPI", "GRPC", "MQTT_S3_MNN"], _AS_FEDML_SPELLS] = "sp"
     """FedML's transport; `sp` is one standalone process."""
+    worker_num: PositiveInt | None = None
+    """Processes that play the clients. By default, one for each GPU, or for each core up to 8."""
+    rank: NonNegativeInt | None = None
+    """Over gRPC, be only the server (0) or one silo. By default, all of them start here."""
+    role: Annotated[Literal["server", "client"] | None, AnyCase] = None
+    """FedML's word for that. It must agree with `rank`."""
+    grpc_ipconfig_path: UserPath | None = None
+    """FedML's CSV table of each rank's address. By default, all listen on loopback."""
+    grpc_base_port: int = Field(8890, gt=0, lt=2**16)
+    """Without that table, a process that is given a rank listens on this port plus the rank."""
+    start_timeout: PositiveFloat = 900
+    """Seconds to wait for the other processes to start."""
+    round_timeout: PositiveFloat = 3600
+    """Seconds to wait for a round's uploads from other processes."""
+
+    @model_validator(mode="after")
+    def _check_combination(self) -> "CommArgs":
+        if self.backend not in (valid := BACKENDS[self.training_type]):
+            raise ValueError(
+                f"training_type {self.training_type} runs on backend {' or '.join(valid)}, "
+                f"not {self.backend}"
+            )
+        if self.rank and self.backend != "GRPC":
+            raise ValueError(f"rank is for GRPC; on {self.backend} every process gets its own")
+        if self.role and (self.role == "client") != bool(self.rank):
+            raise ValueError("role server goes with rank 0, and role client with a rank from 1")
+        return self
 
 
 class DeviceArgs(Options):

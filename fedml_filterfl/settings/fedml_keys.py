@@ -17,13 +17,12 @@ WITHOUT_EFFECT = frozenset(
     customized_training_mqtt_config customized_training_s3_config deeplearning_backend delta
     device_type dp_solution_type edge_id enable_cuda_rpc enable_rdp_accountant env_version epsilon
     global_model_file_path gpu_mapping_file gpu_mapping_key gpu_num_per_server gpu_server_num
-    gpu_util_parse grpc_ipconfig_path is_mobile local_log_output_path local_rank log_file_dir
+    gpu_util_parse is_mobile local_log_output_path local_rank log_file_dir
     log_server_url master_address max_grad_norm mechanism_type mlops_api_key mlops_project_name
     mlops_run_name model_file_cache_folder mqtt_config_path n_node_in_silo n_proc_in_silo
-    n_proc_per_node node_rank noise_multiplier rank rdp_alpha role run_device_id run_id
+    n_proc_per_node node_rank noise_multiplier rdp_alpha run_device_id run_id
     s3_config_path scenario sensitivity sys_perf_profiling test_size train_size
     trpc_master_config_path wandb_group_id wandb_key wandb_name wandb_only_server
-    worker_num
     """.split()  # noqa: SIM905
 )
 """Accepted and dropped: they configure parts of FedML that the run does not use."""

@@ -6,6 +6,7 @@ FAULT is ``where:round:what``, as in ``client:2:kill``.
 import os
 import signal
 import time
+from pathlib import Path
 
 import torch
 
@@ -19,7 +20,8 @@ def fault(where, round):
     if what == "raise":
         raise KeyError("planted fault")
     if what == "hang":
-        time.sleep(600)
+        Path(os.environ["TMPDIR"], "hanging").touch()
+        time.sleep(3600)
     os.kill(os.getpid(), getattr(signal, f"SIG{what.upper()}"))
     time.sleep(60)
 

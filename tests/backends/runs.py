@@ -1,9 +1,19 @@
 """What the backends' tests share."""
 
 import os
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
-from tests.support import TINY
+import psutil
+import pytest
+
+from fedml_filterfl import InputError
+from fedml_filterfl.cluster.services import find_programs
+from tests.support import TINY, tiny_config
 
 REMEMBERING = {
     "plugins": [TINY["plugins"], str(Path(__file__).with_name("remembering.py"))],
@@ -13,6 +23,60 @@ REMEMBERING = {
     "comm_round": 5,
     "frequency_of_the_test": 2,
 }
+
+
+def need(present, what):
+    """Skip without an optional part, except in CI, which must have them all."""
+    if not present:
+        if os.environ.get("CI"):
+            pytest.fail(f"CI lacks {what}", pytrace=False)
+        pytest.skip(f"needs {what}", allow_module_level=True)
+
+
+def need_module(name):
+    need(find_spec(name), f"the Python package {name}")
+
+
+def need_services():
+    need_module("MNN")
+    try:
+        find_programs()
+    except InputError as error:
+        need(False, f"a program ({error})")
+
+
+def remembering(path, **values):
+    return tiny_config(**REMEMBERING | {"run_dir": path} | values)
+
+
+@contextmanager
+def leaving_nothing(folder, fault=""):
+    """Plant a fault, and check that no process or scratch folder from the block outlives it."""
+    scratch = Path(tempfile.mkdtemp(dir=folder))
+
+    def processes():
+        found = psutil.process_iter(["environ"])
+        return [p for p in found if str(scratch) in str(p.info["environ"])]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", str(scratch))
+        patch.setattr(tempfile, "tempdir", str(scratch))
+        patch.setenv("FAULT", fault)
+        try:
+            yield SimpleNamespace(processes=processes, hanging=(scratch / "hanging").exists)
+            eventually(lambda: not processes())
+            assert not list(scratch.glob("filterfl-*"))
+        finally:
+            for process in processes():
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 240
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.3)
 
 
 def results(path):

@@ -10,17 +10,13 @@ from fedml_filterfl.faults import RunFailed
 from fedml_filterfl.packing import pack, unpack
 from fedml_filterfl.runs import checkpoint
 from fedml_filterfl.runs.folder import claim_folder
-from tests.backends.runs import REMEMBERING, contents, results, with_fault
-from tests.support import command, tiny_config, tiny_file
-
-
-def config(path, **values):
-    return tiny_config(**REMEMBERING | {"run_dir": path} | values)
+from tests.backends.runs import REMEMBERING, contents, remembering, results, with_fault
+from tests.support import command, tiny_file
 
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return run(config(tmp_path_factory.mktemp("whole"))).path
+    return run(remembering(tmp_path_factory.mktemp("whole"))).path
 
 
 @pytest.fixture
@@ -31,7 +27,7 @@ def copy(whole, tmp_path):
 def stop(path, monkeypatch, fault):
     with monkeypatch.context() as patch, pytest.raises(KeyError):
         patch.setenv("FAULT", f"{fault}:raise")
-        run(config(path))
+        run(remembering(path))
 
 
 @pytest.mark.parametrize("share", [1e-9, 1e9], ids=["one checkpoint", "every round"])
@@ -40,7 +36,7 @@ def test_a_resumed_run_is_identical(whole, tmp_path, monkeypatch, fault, share):
     monkeypatch.setattr(checkpoint, "TIME_SHARE", share)
     stop(tmp_path / "run", monkeypatch, fault)
     assert not (tmp_path / "run" / "summary.json").exists()
-    assert results(run(config(tmp_path / "run"), resume=True).path) == results(whole)
+    assert results(run(remembering(tmp_path / "run"), resume=True).path) == results(whole)
 
 
 @pytest.mark.parametrize("how", ["kill", "term", "int"])
@@ -55,14 +51,14 @@ def test_a_signal_leaves_a_resumable_folder(whole, tmp_path, how):
         assert "Resuming after round" in command(*shlex.split(advice)).stderr
     else:
         assert how == "kill" or "--resume" in stopped.stderr
-        run(config(path), resume=True)
+        run(remembering(path), resume=True)
     assert results(path) == results(whole)
 
 
 @pytest.mark.parametrize("rounds", [1, 2, 3])
 def test_a_finished_run_can_be_extended(whole, tmp_path, rounds):
-    before = run(config(tmp_path / "run", comm_round=rounds)).summary()["seconds"]
-    folder = run(config(tmp_path / "run"), resume=True)
+    before = run(remembering(tmp_path / "run", comm_round=rounds)).summary()["seconds"]
+    folder = run(remembering(tmp_path / "run"), resume=True)
     assert results(folder.path) == results(whole)
     assert folder.summary()["rounds"] == folder.settings()["comm_round"] == 5
     assert folder.table("metrics")["train_seconds"].iloc[-1] > before["train"]
@@ -71,26 +67,26 @@ def test_a_finished_run_can_be_extended(whole, tmp_path, rounds):
 def test_a_run_killed_while_writing_its_results_is_completed(whole, copy):
     (copy / "summary.json").unlink()
     (copy / "decisions.csv").write_text("round,cli")
-    assert run(config(copy), resume=True).summary()["rounds"] == 5
+    assert run(remembering(copy), resume=True).summary()["rounds"] == 5
     assert results(copy) == results(whole)
 
 
 def test_a_finished_run_is_left_alone(whole, copy):
-    run(config(copy, gpu_id=1), resume=True)
+    run(remembering(copy, gpu_id=1), resume=True)
     assert contents(copy) == contents(whole)
 
 
 def test_without_run_dir_the_matching_run_is_found(whole, monkeypatch):
-    first = run(config(None, comm_round=1), resume=True)
-    other = run(config(None, comm_round=1, random_seed=1), resume=True)
-    assert run(config(None), resume=True) == first != other
+    first = run(remembering(None, comm_round=1), resume=True)
+    other = run(remembering(None, comm_round=1, random_seed=1), resume=True)
+    assert run(remembering(None), resume=True) == first != other
     assert results(first.path) == results(whole)
 
 
 @pytest.mark.parametrize("change", [{"learning_rate": 0.5}, {"comm_round": 4}, {"random_seed": 1}])
 def test_a_changed_config_is_refused(whole, copy, change):
     with pytest.raises(InputError, match=f"changed config: {next(iter(change))} is"):
-        run(config(copy, **change), resume=True)
+        run(remembering(copy, **change), resume=True)
     assert contents(copy) == contents(whole)
 
 
@@ -106,22 +102,22 @@ def test_an_unusable_checkpoint_is_refused(copy, facts, message):
     path.write_bytes(pack(tensors, **saved | facts) if facts else path.read_bytes()[:-1])
     before = contents(copy)
     with pytest.raises(InputError, match=message):
-        run(config(copy, comm_round=6), resume=True)
+        run(remembering(copy, comm_round=6), resume=True)
     assert contents(copy) == before
 
 
 def test_a_second_run_damages_nothing(whole, copy):
     with pytest.raises(InputError, match="add --resume"):
-        run(config(copy))
-    with claim_folder(config(copy)), pytest.raises(InputError, match="another run is using"):
-        run(config(copy, comm_round=6), resume=True)
+        run(remembering(copy))
+    with claim_folder(remembering(copy)), pytest.raises(InputError, match="another run is using"):
+        run(remembering(copy, comm_round=6), resume=True)
     assert contents(copy) == contents(whole)
 
 
 def test_a_folder_that_is_no_run_is_refused(tmp_path):
     (tmp_path / "config.yaml").write_text("train_args: {comm_round: 1}")
     with pytest.raises(InputError, match="not empty"):
-        run(config(tmp_path), resume=True)
+        run(remembering(tmp_path), resume=True)
 
 
 def test_a_full_disk_damages_nothing(whole, tmp_path, monkeypatch):
@@ -132,9 +128,9 @@ def test_a_full_disk_damages_nothing(whole, tmp_path, monkeypatch):
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(saved) // 2, limits[1]))
     try:
         with pytest.raises(RunFailed, match=r"cannot write .*checkpoint"):
-            run(config(path), resume=True)
+            run(remembering(path), resume=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert contents(path).keys() == {"config.yaml", "metrics.csv", "decisions.csv", checkpoint.NAME}
     assert (path / checkpoint.NAME).read_bytes() == saved
-    assert results(run(config(path), resume=True).path) == results(whole)
+    assert results(run(remembering(path), resume=True).path) == results(whole)

@@ -1,0 +1,1 @@
+"""What a run over several processes needs besides FedML's engines."""

@@ -1,0 +1,58 @@
+"""Starting the ranks of an MPI run on this machine."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+from fedml_filterfl.cluster.children import Children, describe_status, find_program
+from fedml_filterfl.cluster.placement import local_workers
+from fedml_filterfl.errors import InputError
+from fedml_filterfl.faults import RunFailed, interrupt_on_sigterm
+from fedml_filterfl.runs.folder import RunFolder
+from fedml_filterfl.settings.config import Config
+
+
+def is_rank() -> bool:
+    """Tell whether ``mpiexec`` or ``srun`` started this process."""
+    launched = {"PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK"} & os.environ.keys()
+    return bool(launched) or os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+
+
+def run_ranks(config: Config, resume: bool) -> RunFolder:
+    """Run a server and its workers under ``mpiexec``, and wait for them."""
+    mpiexec = find_program("mpiexec", "pip install 'fedml-filterfl[mpi]', or load your MPI module")
+    ranks = local_workers(config.settings) + 1
+    with Children() as children:
+        note = children.folder / "note.json"
+        note.write_text("{}")
+        rank = children.python(be_rank, config, resume=resume, note=str(note))
+        status = children.start(
+            "mpiexec",
+            [mpiexec, "-host", f"localhost:{ranks}", "-n", ranks, *rank],
+            env={"MPIR_CVAR_SUPPRESS_ABORT_MESSAGE": "1"} | dict(os.environ),
+        ).wait()
+        outcome = json.loads(note.read_bytes())
+    if "problems" in outcome:
+        raise InputError(*outcome["problems"])
+    folder = RunFolder(Path(outcome["folder"])) if "folder" in outcome else None
+    if status or not (folder and folder.finished):
+        # With status 1, the ranks have had the time to give the cause and the advice themselves.
+        advice = f". {folder.advice()}" if folder and status != 1 else ""
+        raise RunFailed(f"the MPI job {describe_status(status)}{advice}")
+    return folder
+
+
+def be_rank(config: Config, resume: bool, note: str) -> None:
+    """Be one of those ranks. The server leaves a note of its folder, or of bad input."""
+    from fedml_filterfl.adapter.mpi import run_rank
+
+    def write(**outcome: object) -> None:
+        Path(note).write_text(json.dumps(outcome))
+
+    interrupt_on_sigterm()
+    try:
+        run_rank(config, resume, started=lambda folder: write(folder=str(folder.path)))
+    except InputError as error:
+        write(problems=error.problems)
+        sys.exit(2)

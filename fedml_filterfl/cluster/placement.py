@@ -1,0 +1,35 @@
+"""How many workers a machine gets, and which of its cores and GPUs each takes."""
+
+import os
+from dataclasses import replace
+
+import torch
+
+from fedml_filterfl.hardware import gpu_count, training_device
+from fedml_filterfl.settings import Settings
+from fedml_filterfl.settings.config import Config
+
+MOST_BY_DEFAULT = 8
+"""Each worker holds the whole data set, so memory runs out before cores do."""
+
+
+def local_workers(settings: Settings) -> int:
+    """Return how many workers to start on this machine."""
+    on_gpu = training_device(settings).type == "cuda"
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    processors = gpu_count() if on_gpu else min(cores or 1, MOST_BY_DEFAULT)
+    return min(settings.worker_num or processors, settings.client_num_per_round)
+
+
+def place_worker(config: Config, index: int, neighbours: int) -> Config:
+    """Set this process up as worker ``index`` of the ``neighbours`` on its machine.
+
+    The first shares the server's GPU, as the two never work at the same time.
+    """
+    settings = config.settings
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
+    changes: dict[str, object] = {"initial_model": None, "defense_device": "cpu"}
+    if training_device(settings).type == "cuda":
+        changes |= {"gpu_id": (settings.gpu_id + index) % gpu_count(), "defense_device": "cuda"}
+    return replace(config, settings=settings.model_copy(update=changes))
