@@ -11,6 +11,7 @@ from fedml_filterfl.client import Worker
 from fedml_filterfl.defenses.base import Defense
 from fedml_filterfl.defenses.build import build_defense
 from fedml_filterfl.hardware import defense_device, keep_freed_memory
+from fedml_filterfl.privacy import check_privacy
 from fedml_filterfl.runs.checkpoint import Checkpoints
 from fedml_filterfl.runs.folder import RunFolder, check_vacant, claim_folder
 from fedml_filterfl.runs.recorder import Recorder
@@ -43,6 +44,7 @@ class Experiment:
     def build(cls, config: Config, task: Task) -> "Experiment":
         """Build the defense and the attack for ``task``."""
         keep_freed_memory()
+        check_privacy(config, task)
         defense = build_defense(config, task, defense_device(config.settings))
         adversary = Adversary(config, task) if config.settings.enable_attack else None
         return cls(config, task, defense, adversary)
@@ -73,6 +75,8 @@ class Experiment:
             resumed = checkpoints.load()
             with Recorder(config, folder, devices, checkpoints, resumed) as recorder:
                 server = Server(config.settings, self.task, self.defense, self.adversary, recorder)
+                malicious = self.adversary.malicious if self.adversary else ()
+                recorder.describe_clients(self.task.label_counts, malicious)
                 if resumed:
                     server.restore(resumed)
                 try:

@@ -14,6 +14,7 @@ from fedml_filterfl.client import Assignment, Upload, Worker
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Verdict
 from fedml_filterfl.defenses.ideal import Ideal
 from fedml_filterfl.evaluation import accuracy
+from fedml_filterfl.privacy import privacy_facts
 from fedml_filterfl.runs.checkpoint import Checkpoint
 from fedml_filterfl.runs.recorder import Recorder
 from fedml_filterfl.screening import find_fault
@@ -128,8 +129,11 @@ class Server:
     def finish(self) -> None:
         """Write the final model, the summary and the report."""
         facts = self._adversary.facts() if self._adversary else {}
+        facts |= privacy_facts(self._settings, self._memories)
+        if self._task.class_names:
+            facts["class_names"] = list(self._task.class_names)
         parts = (self._defense, self._adversary)
-        cautions = [caution for part in parts if part for caution in part.cautions()]
+        cautions = [*self._task.cautions, *(c for part in parts if part for c in part.cautions())]
         self._recorder.finish(self.weights, self._seconds, facts | {"cautions": cautions})
 
     def _state(self) -> Checkpoint:
@@ -170,8 +174,9 @@ class Server:
         adversary = self._adversary
         if not (self.finished or self._test_is_due()):
             return None
-        ma = accuracy(self._model, self._task.test_images, self._task.test_labels)
-        return {"ma": ma} | (adversary.evaluate(self._model) if adversary else {})
+        model = self._defense.deployed(self._model)
+        ma = accuracy(model, self._task.test_images, self._task.test_labels)
+        return {"ma": ma} | (adversary.evaluate(model) if adversary else {})
 
     def _poisoned(self) -> set[int]:
         return {a.client for a in self.assignments if a.coalition is not None}

@@ -1,4 +1,4 @@
-"""Every change that we make to FedML's transports. Each has a test that shows the stock fault."""
+"""Every change that we make to FedML's transports."""
 
 import io
 import pickle
@@ -31,9 +31,12 @@ def wait_in_qsize(queue: "Queue[Any]") -> None:
     vars(queue)["qsize"] = qsize
 
 
-class MessageUnpickler(pickle.Unpickler):
-    """Builds plain values and FedML's ``Message``. FedML runs whatever reaches its gRPC port."""
+def load_message(content: bytes) -> Message:
+    """Unpickle only plain values and a ``Message``. FedML runs whatever reaches its gRPC port."""
+    return _MessageUnpickler(io.BytesIO(content)).load()
 
+
+class _MessageUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> type:
         """Refuse every other class and function."""
         if (module, name) != (Message.__module__, Message.__name__):
@@ -61,9 +64,7 @@ def _fix_grpc(transport: Any) -> None:
 
     wait_in_qsize(transport.grpc_servicer.message_q)
     module = vars(sys.modules[type(transport).__module__])
-    module["pickle"] = SimpleNamespace(
-        dumps=pickle.dumps, loads=lambda content: MessageUnpickler(io.BytesIO(content)).load()
-    )
+    module["pickle"] = SimpleNamespace(dumps=pickle.dumps, loads=load_message)
     module["lock"] = threading.Lock()  # an error in an earlier run has left it held
     send, stop = transport.send_message, transport.stop_receive_message
 
@@ -84,7 +85,7 @@ def _fix_grpc(transport: Any) -> None:
 
 
 def _fix_mqtt(transport: Any) -> None:
-    transport._on_message = transport._on_message_impl  # which only logs errors, and then hangs
+    transport._on_message = transport._on_message_impl  # FedML would log an error, and hang
     # Each message takes four small packets, and Nagle's algorithm would hold some back for 40 ms.
     connection = transport.mqtt_mgr._client.socket()
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

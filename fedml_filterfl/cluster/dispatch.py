@@ -74,6 +74,7 @@ class Dispatch:
         self.uploads: dict[int, Upload] = {}
         """The open round's, by position in the server's assignments."""
         self._shares: list[list[int]] = []
+        self._silent: frozenset[int] = frozenset()
         self._await_all("start_timeout")
 
     @property

@@ -12,6 +12,11 @@ from fedml_filterfl.faults import RunFailed, interrupt_on_sigterm
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.settings.config import Config
 
+LOCAL_DEFAULTS = {
+    "UCX_TLS": "self,sm",  # shared memory, so that no rank opens a network port
+    "MPIR_CVAR_SUPPRESS_ABORT_MESSAGE": "1",  # the ranks give the cause themselves
+}
+
 
 def is_rank() -> bool:
     """Tell whether ``mpiexec`` or ``srun`` started this process."""
@@ -30,7 +35,7 @@ def run_ranks(config: Config, resume: bool) -> RunFolder:
         status = children.start(
             "mpiexec",
             [mpiexec, "-host", f"localhost:{ranks}", "-n", ranks, *rank],
-            env={"MPIR_CVAR_SUPPRESS_ABORT_MESSAGE": "1"} | dict(os.environ),
+            env=LOCAL_DEFAULTS | dict(os.environ),
         ).wait()
         outcome = json.loads(note.read_bytes())
     if "problems" in outcome:

@@ -86,6 +86,14 @@ class Recorder:
         """Tell the user something."""
         self._bar.say(message)
 
+    def describe_clients(self, label_counts: Tensor, malicious: Collection[int]) -> None:
+        """Write who is malicious and each client's images of each class, if those are known."""
+        if label_counts.numel():
+            header = ["client", "malicious", *(f"class_{c}" for c in range(label_counts.shape[1]))]
+            rows = [[c, int(c in malicious), *n] for c, n in enumerate(label_counts.tolist())]
+            lines = (",".join(map(str, row)) + "\n" for row in rows)
+            self._folder.write("clients.csv", ",".join(header) + "\n" + "".join(lines))
+
     def keep_pictures(self, pictures: Mapping[str, tuple[Tensor, Tensor]]) -> None:
         """Hold the latest pictures under each title for the report."""
         for title, (images, classes) in pictures.items():

@@ -57,7 +57,8 @@ def test_all_is_on_loopback_and_goes_when_the_server_is_killed(path, tmp_path):
         server.kill()
         server.wait()
     assert sum(c.status == "LISTEN" for c in connections) >= 2
-    assert {end.ip for c in connections for end in (c.laddr, c.raddr) if end} == {"127.0.0.1"}
+    hosts = {end.ip for c in connections for end in (c.laddr, c.raddr) if end}
+    assert hosts <= {"127.0.0.1", "::1"}
 
 
 def test_after_all_that_the_run_ends_as_if_whole(path):

@@ -131,6 +131,6 @@ def test_a_full_disk_damages_nothing(whole, tmp_path, monkeypatch):
             run(remembering(path), resume=True)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert contents(path).keys() == {"config.yaml", "metrics.csv", "decisions.csv", checkpoint.NAME}
+    assert not list(path.glob("*.partial"))
     assert (path / checkpoint.NAME).read_bytes() == saved
     assert results(run(remembering(path), resume=True).path) == results(whole)
