@@ -2,8 +2,8 @@
 
 The official code needs every client in every round. For sampled clients:
 
-- A client's update is predicted from its own last one, however old, and from how far the model
-  has moved since then.
+- A client's update is predicted from its own last one, however old, and the last round's move.
+  The whole move since that update predicts worse, as sampling makes the Hessian's estimate noisy.
 - Its suspicion is the mean of its own last ``window`` scores. Scores are gathered in the cold start
   too: ten rounds alone would miss a third of the clients.
 - Detection goes on after the first alarm, as it can only find clients that it has seen twice.
@@ -105,14 +105,14 @@ class FLDetector(Defense):
         self.load_state_dict({})
 
     def state_dict(self) -> State:
-        """Return the history. It holds a vector for each client, and for each round in use."""
+        """Return the history. It holds a vector for each client, and two for each recent round."""
         parts = (nest(name, part) for name, part in self._parts.items())
         return {key: tensor for part in parts for key, tensor in part.items()}
 
     def load_state_dict(self, state: State) -> None:
         """Restore the history, which stays on the CPU."""
         state = to_device(state, torch.device("cpu"))
-        names = ("gradient", "seen", "scores", "banned", "model", "mean", "first", "restart")
+        names = ("gradient", "scores", "banned", "model", "mean", "first", "restart")
         self._parts = {name: unnest(name, state) for name in names}
 
     def cautions(self) -> list[str]:
@@ -143,30 +143,26 @@ class FLDetector(Defense):
 
         if parts["banned"] and settings.restart and not parts["restart"]:
             parts["restart"]["round"] = torch.tensor(round.number)
-            for name in ("gradient", "seen", "model", "mean"):
+            for name in ("gradient", "model", "mean"):
                 parts[name].clear()
             return Verdict(to_device(parts["first"], round.device), decisions)
-        parts["model"][str(round.number)] = start
-        parts["mean"][str(round.number)] = start - round.layout.flatten(weights).cpu()
-        recent = sorted(parts["mean"], key=int)[-settings.window - 1 :]
-        needed = {*recent, *(str(int(seen)) for seen in parts["seen"].values())}
-        parts["mean"] = {number: parts["mean"][number] for number in recent}
-        parts["model"] = {number: parts["model"][number] for number in needed}
+        mean = start - round.layout.flatten(weights).cpu()
+        for name, vector in (("model", start), ("mean", mean)):
+            recent = sorted(parts[name], key=int)[-settings.window :]
+            parts[name] = {n: parts[name][n] for n in recent} | {str(round.number): vector}
         return Verdict(weights, decisions)
 
     def _score(self, round: Round, start: Tensor) -> None:
         """Score the clients seen before, and store everyone's gradient: minus its update."""
-        parts, errors, hessian = self._parts, {}, None
-        if len(recent := sorted(parts["mean"], key=int)) > self.settings.window:
-            hessian = Hessian(*([parts[p][n] for n in recent] for p in ("model", "mean")))
+        parts, errors, drift = self._parts, {}, None
+        if len(recent := sorted(parts["model"], key=int)) > self.settings.window:
+            models, means = ([parts[name][n] for n in recent] for name in ("model", "mean"))
+            drift = Hessian(models, means).times(start - models[-1])
         for client, upload in zip(map(str, round.clients), round.uploads, strict=True):
             gradient = start - round.layout.flatten(upload).cpu()
-            if hessian and client in parts["seen"]:
-                drift = hessian.times(start - parts["model"][str(int(parts["seen"][client]))])
-                errors[client] = (
-                    drift.add_(parts["gradient"][client]).sub_(gradient).double().norm()
-                )
-            parts["gradient"][client], parts["seen"][client] = gradient, torch.tensor(round.number)
+            if drift is not None and client in parts["gradient"]:
+                errors[client] = (parts["gradient"][client] + drift).sub_(gradient).double().norm()
+            parts["gradient"][client] = gradient
         if len(errors) > 1 and (mean := torch.stack(list(errors.values())).mean()) > 0:
             for client, error in errors.items():
                 earlier = parts["scores"].get(client, error.new_empty(0))
