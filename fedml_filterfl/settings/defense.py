@@ -50,7 +50,7 @@ FEDML_KEYS: Mapping[str, Mapping[str, str]] = {
 }
 """For each of FedML's keys: the defenses that read it, and their own setting for it."""
 AMBIGUOUS_KEYS = ("alpha", "beta", "sigma", "tau")
-"""Refused where no defense reads them: `alpha` is more likely meant as `partition_alpha`."""
+"""Refused unless their defense is named: `alpha` is more likely meant as `partition_alpha`."""
 
 
 class DefenseArgs(Options):
@@ -107,7 +107,7 @@ def check_defenses(
             continue
         readers = " and ".join(f"'{name}'" for name in FEDML_KEYS[key]) or "defenses not run here"
         message = f"{key} has no effect: it is FedML's key for {readers}"
-        if key in AMBIGUOUS_KEYS:
+        if key in AMBIGUOUS_KEYS and FEDML_KEYS[key].keys().isdisjoint(settings.defense_type):
             hint = ", or write partition_alpha for the data's skew" if key == "alpha" else ""
             problems.append(f"{message}. Remove it{hint}")
         else:

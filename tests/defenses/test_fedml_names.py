@@ -125,3 +125,5 @@ def test_what_would_go_wrong_is_refused(given, message):
 def test_a_key_that_nothing_reads_gets_a_notice():
     [notice] = tiny_config(defense_type="median", norm_bound=1).notices
     assert "norm_bound has no effect" in notice and "'norm_diff_clipping'" in notice
+    [notice] = tiny_config(enable_defense=False, defense_type="trimmed_mean", beta=0.2).notices
+    assert "beta has no effect" in notice
