@@ -17,7 +17,7 @@ setup(
     distclass=WithDataFiles,
     packages=sorted({*find_packages(include=["fedml_filterfl*"]), *MAPPED}),
     package_dir={"fedml_filterfl": "fedml_filterfl", **MAPPED},
-    package_data={"": ["*.yaml", "*/*.yaml", "*.html", "*.css", "py.typed"]},
+    package_data={"": ["*.yaml", "*/*.yaml", "*/*.csv", "*.html", "*.css", "py.typed"]},
     # A wheel's "purelib" is site-packages. This path reaches it in editable installs too.
     data_files=[("../purelib", ["fedml_filterfl/adapter/fedml_filterfl.pth"])],
 )

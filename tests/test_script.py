@@ -63,6 +63,7 @@ def run_script(monkeypatch, tmp_path):
             "frequency_of_the_test": 1,
             "enable_wandb": False,
             "a_key_of_the_scripts_own": 1,
+            "alpha": 3,
         }
         args = fedml.init(argparse.Namespace(**settings | values), should_init_logs=False)
         inputs, labels, model = script_inputs()
@@ -129,6 +130,7 @@ def test_honest_training_is_the_scripts_own_and_is_averaged(run_script):
     [
         ({"enable_attack": True, "attack_type": "badnet"}, "Did you mean 'badnets'"),
         ({"defense_type": "filterfl", "filterfl_treshold": 1}, "filterfl_threshold"),
+        ({"defense_type": "flip"}, "changes local training"),
         ({"defense_type": "filterfl", "bypass": True}, "bypasses the defense"),
         ({"defense_type": "filterfl", "federated_optimizer": "FedProx"}, "FedAvg"),
         ({"defense_type": "filterfl", "training_type": "cross_device"}, "standalone"),

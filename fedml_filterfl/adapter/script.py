@@ -23,14 +23,17 @@ from fedml_filterfl.adapter.security import take_slots
 from fedml_filterfl.adapter.standalone import run_standalone
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.registry import DEFENSES
 from fedml_filterfl.runs.folder import check_vacant
 from fedml_filterfl.settings import Settings, fedml_keys
 from fedml_filterfl.settings.config import Config, check_config, known_keys
+from fedml_filterfl.settings.data import DataArgs, ModelArgs
+from fedml_filterfl.settings.defense import AMBIGUOUS_KEYS, FEDML_KEYS
 from fedml_filterfl.terminal import show_results
 from fedml_filterfl.training import Turn
 
 SWITCHES = frozenset({"enable_attack", "enable_defense"})
-SCRIPT_KEYS = ("dataset", "model", "partition_method", "client_optimizer")
+SCRIPT_KEYS = {"client_optimizer", *DataArgs.model_fields, *ModelArgs.model_fields, *AMBIGUOUS_KEYS}
 """The script acts on these itself, so their values need not be names of ours."""
 
 
@@ -79,6 +82,8 @@ class ScriptRun:
     ) -> None:
         config = _script_config(vars(args))
         check_vacant(config.settings.run_dir)
+        if names := [name for name in config.defenses if DEFENSES[name].role == "trains"]:
+            raise InputError(f"'{names[0]}' changes local training, which here is the script's own")
         self._args, self._model, self._aggregator = args, model, aggregator
         self._loaders, self._sizes, self._tests = dataset[5], dataset[4], dataset[6]
         task = script_task(dataset, model, torch.device(device), config.settings)
@@ -114,10 +119,13 @@ def _script_config(values: Mapping[str, Any]) -> Config:
     known = known_keys()
     algorithms = {key for key in known if key not in Settings.model_fields}
     guarded = algorithms | SWITCHES | {k for k in known if k.startswith(("attack_", "defense_"))}
+    defenses = {name.strip() for name in str(values.get("defense_type")).lower().split(",")}
+    taken = {"initial_model", "partition_alpha"}
+    taken |= {key for key in AMBIGUOUS_KEYS if FEDML_KEYS[key].keys() & defenses}
     ours = {
         key: value
         for key, value in values.items()
-        if key not in SCRIPT_KEYS
+        if key not in SCRIPT_KEYS - taken
         and (
             key in known | fedml_keys.UNSUPPORTED_SWITCHES
             or key.startswith(("attack_", "defense_", "filterfl_"))

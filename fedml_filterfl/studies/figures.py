@@ -107,9 +107,7 @@ def _scores(labelled: dict[str, Group]) -> Iterator[Drawing]:
         yield drawing
 
     mixed = [label for label, table in scored.items() if table["malicious"].nunique() == 2]
-    caption = (
-        "ROC. What each threshold on the score would reject. The dot is what the defense did."
-    )
+    caption = "ROC. What each threshold on the score would reject. The dot is what the defense did."
     for drawing, panels in _panels(
         "roc", caption, mixed, "honest rejected, %", "poisoned rejected, %"
     ):
