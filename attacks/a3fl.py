@@ -51,7 +51,11 @@ class A3FL(Trigger):
         """The weight of the unlearned model's loss."""
 
     settings: Settings
-    defaults: ClassVar = {"attack_poison_rate": 0.25, "attack_learning_rate": 0.03}
+    defaults: ClassVar = {
+        "attack_poison_rate": 0.25,
+        "attack_learning_rate": 0.03,
+        "attack_anneal": True,
+    }
 
     def __init__(self, settings: Settings, goal: Goal) -> None:
         super().__init__(settings, goal)

@@ -52,10 +52,11 @@ class Adversary:
         self._control = None
         if kind.optimised() and settings.attack_floor:
             self._control = Control(self._build_triggers(trigger), task, settings.random_seed)
+        usable = {client: self.trigger.usable(task.clients[client]) for client in self.malicious}
         self._schedule = Schedule(
             settings,
             [len(data) for data in task.clients],
-            {client: self.trigger.usable(self._data(client)) for client in self.malicious},
+            dict.fromkeys(usable, sum(usable.values())) if settings.attack_pool_data else usable,
             kind.roles(config.attacks[trigger]),
         )
         self._round = 0

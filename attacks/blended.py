@@ -26,7 +26,13 @@ class Blended(Trigger):
         """Your key, one for each target; it is resized. By default, noise of 0s and 1s."""
 
     settings: Settings
-    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03}
+    defaults: ClassVar = {
+        "attack_poison_rate": 0.5,
+        "attack_epochs": 10,
+        "attack_learning_rate": 0.03,
+        "attack_anneal": True,
+    }
+    single_defaults: ClassVar = {"attack_poison_rate": 0.3}
 
     def __init__(self, settings: Settings, goal: Goal) -> None:
         super().__init__(settings, goal)

@@ -51,6 +51,7 @@ class CleanLabel(BadNets):
         "attack_pool_data": True,
         "attack_epochs": 8,
         "attack_learning_rate": 0.03,
+        "attack_anneal": True,
     }
 
     def usable(self, data: ClientData) -> int:

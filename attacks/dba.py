@@ -25,7 +25,7 @@ class DBA(BadNets):
         """At most one for each attacker. The single schedule has a shot for each."""
 
     settings: Settings
-    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03}
+    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03, "attack_anneal": True}
 
     def __init__(self, settings: Settings, goal: Goal) -> None:
         super().__init__(settings, goal)

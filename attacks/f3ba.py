@@ -76,7 +76,11 @@ class F3BA(Trigger, TrainingRule):
         """The same for hidden linear layers, which flip in every third round."""
 
     settings: Settings
-    defaults: ClassVar = {"attack_poison_rate": 0.5, "attack_learning_rate": 0.03}
+    defaults: ClassVar = {
+        "attack_poison_rate": 0.5,
+        "attack_learning_rate": 0.03,
+        "attack_anneal": True,
+    }
 
     def __init__(self, settings: Settings, goal: Goal) -> None:
         super().__init__(settings, goal)

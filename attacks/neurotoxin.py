@@ -43,7 +43,7 @@ class Neurotoxin(TrainingRule):
         """Share of the parameters that may change: the authors' "mask ratio"."""
 
     settings: Settings
-    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03}
+    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03, "attack_anneal": True}
 
     def train(self, turn: AttackTurn, trigger: Trigger) -> None:
         """Train on poisoned batches, and put the other coordinates back after each step."""

@@ -32,7 +32,7 @@ class PGD(TrainingRule):
             return self
 
     settings: Settings
-    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03}
+    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03, "attack_anneal": True}
 
     def train(self, turn: AttackTurn, trigger: Trigger) -> None:
         """Train on poisoned batches, and project after each step."""

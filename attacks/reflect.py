@@ -54,7 +54,7 @@ class Reflect(Trigger):
         """With no pictures of yours, the pool is so many seeded textures for each target."""
 
     settings: Settings
-    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03}
+    defaults: ClassVar = {"attack_epochs": 10, "attack_learning_rate": 0.03, "attack_anneal": True}
 
     def __init__(self, settings: Settings, goal: Goal) -> None:
         super().__init__(settings, goal)

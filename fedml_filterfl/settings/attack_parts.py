@@ -1,13 +1,14 @@
 """From an attack's keys to its two parts, the defaults that they bring, and its rounds."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from fedml_filterfl.component import Options
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.registry import ATTACKS
 from fedml_filterfl.settings import Settings
-from fedml_filterfl.settings.attack import SameAs
+from fedml_filterfl.settings.attack import AttackArgs, SameAs
 
 DEFAULT_TRIGGER = "badnets"
 SINGLE_DEFAULTS: Mapping[str, Any] = {
@@ -105,6 +106,17 @@ def _find(key: str, name: str) -> Any:
     return attack
 
 
+def idle_keys(values: Mapping[str, Any], used: Collection[str]) -> tuple[str, ...]:
+    """Return a notice for each key of another attack, such as ``badnets_pattern`` under ``dba``."""
+    return tuple(
+        f"{name}_{field} has no effect: the attack is {' with '.join(used)}"
+        for name, attack in ATTACKS.entries().items()
+        if used and name not in used
+        for field in getattr(attack, "Settings", Options).model_fields
+        if f"{name}_{field}" in values
+    )
+
+
 def own_defaults(parts: list[Any], settings: Settings) -> dict[str, Any]:
     """Return the defaults that ``parts`` bring for keys that the user left out. The last wins."""
     defaults = {key: value for part in parts for key, value in part.defaults.items()}
@@ -112,6 +124,8 @@ def own_defaults(parts: list[Any], settings: Settings) -> dict[str, Any]:
     if (defaults | given).get("attack_schedule") == "single":
         for layer in (SINGLE_DEFAULTS, *(part.single_defaults for part in parts)):
             defaults |= layer
+    if unknown := defaults.keys() - AttackArgs.model_fields.keys():
+        raise InputError(f"the attack has a default for '{min(unknown)}', which is no attack key")
     return {
         key: getattr(settings, value.key) if isinstance(value, SameAs) else value
         for key, value in defaults.items()

@@ -98,6 +98,7 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
         f"{key} is left off: a run contacts nobody"
         for key in fedml_keys.switched_on(values, fedml_keys.CLOUD_SWITCHES)
     )
+    notices += attack_parts.idle_keys(values, attacks)
     return Config(settings.model_copy(update={"plugins": plugins}), attacks, options, notices)
 
 

@@ -125,6 +125,19 @@ def test_a_config_that_cannot_attack_is_refused(values, message):
         attack("badnets", **values)
 
 
+def test_a_key_of_another_attack_gets_a_notice():
+    assert tiny_config(attack_type="dba", badnets_pattern=2).notices == (
+        "badnets_pattern has no effect: the attack is dba",
+    )
+    assert not tiny_config(attack_type="pgd", badnets_pattern=2).notices
+
+
+def test_a_misspelt_default_is_refused(monkeypatch):
+    monkeypatch.setattr(Blended, "defaults", {"attack_epoch": 3})
+    with pytest.raises(InputError, match="'attack_epoch'"):
+        tiny_config(attack_type="blended")
+
+
 def test_a_test_set_of_the_target_class_alone_is_refused():
     experiment = attack("badnets")
     task = replace(experiment.task, test_labels=torch.ones_like(experiment.task.test_labels))
