@@ -10,7 +10,7 @@ from fedml_filterfl.attacks.adversary import Adversary
 from fedml_filterfl.client import Worker
 from fedml_filterfl.defenses.base import Defense
 from fedml_filterfl.defenses.build import build_defense
-from fedml_filterfl.hardware import defense_device, keep_freed_memory
+from fedml_filterfl.hardware import defense_device, keep_freed_memory, make_current
 from fedml_filterfl.privacy import check_privacy
 from fedml_filterfl.runs.checkpoint import Checkpoints
 from fedml_filterfl.runs.folder import RunFolder, check_vacant, claim_folder
@@ -44,6 +44,7 @@ class Experiment:
     def build(cls, config: Config, task: Task) -> "Experiment":
         """Build the defense and the attack for ``task``."""
         keep_freed_memory()
+        make_current(task.device)
         check_privacy(config, task)
         defense = build_defense(config, task, defense_device(config.settings))
         adversary = Adversary(config, task) if config.settings.enable_attack else None

@@ -26,6 +26,12 @@ def defense_device(settings: Settings) -> torch.device:
     return _gpu(int(name.partition(":")[2] or settings.gpu_id), "defense_device asks")
 
 
+def make_current(device: torch.device) -> None:
+    """Make a GPU PyTorch's current one, which is the one whose generator gets seeded."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from returning each batch's activations to the system.
 

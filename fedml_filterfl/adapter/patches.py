@@ -1,4 +1,4 @@
-"""Every change that we make to FedML's start-up. Each has a test that shows the stock fault."""
+"""Every change that we make to FedML's start-up. See also ``transport_patches``."""
 
 import argparse
 import sys

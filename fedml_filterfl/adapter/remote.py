@@ -105,6 +105,7 @@ class ServerLink(Link):
     def receive_message(self, msg_type: int, msg_params: Message) -> None:
         """Stop if a worker has."""
         if msg_type == FAILED:
+            self.dispatch.watch.close()  # its exit is no news, and would replace the cause
             who = f"{self.dispatch.noun} {msg_params.get_sender_id()}"
             raise RunFailed(f"{who} stopped: {msg_params.get(CAUSE)}")
         super().receive_message(msg_type, msg_params)

@@ -118,7 +118,8 @@ def open_store(access: Access) -> Store:
     """Wait for both services, and return the store with an empty bucket."""
     store = Store(access)
     wait_until(lambda: all(listening((LOOPBACK, p)) for p in (access.mqtt_port, access.s3_port)))
-    wait_until(store.create_bucket)
+    with _talking_to_store():
+        wait_until(store.create_bucket)
     return store
 
 
@@ -129,4 +130,4 @@ def _talking_to_store() -> Iterator[None]:
     try:
         yield
     except (BotoCoreError, ClientError, OSError) as error:
-        raise RunFailed(f"a model did not pass through the S3 store: {error}") from error
+        raise RunFailed(f"the S3 store failed: {error}") from error

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedml_filterfl.errors import InputError
+from fedml_filterfl.privacy import planned_turns
 from fedml_filterfl.runs.folder import DEFAULT_PARENT, RunFolder, check_vacant
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.backend import PLACEMENT_KEYS
@@ -15,6 +16,8 @@ def result_settings(config: Config) -> dict[str, Any]:
     """Return the settings that decide the result. Files may move; the data is checked apart."""
     values = files.flatten(config.document())
     values["plugins"] = [Path(plugin).name for plugin in config.settings.plugins]
+    if config.settings.ldp_epsilon:  # by default it follows comm_round, and it sets the noise
+        values["ldp_turns"] = planned_turns(config.settings)
     return {k: v for k, v in values.items() if k not in PLACEMENT_KEYS | {"data_cache_dir"}}
 
 

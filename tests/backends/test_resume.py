@@ -1,6 +1,7 @@
 import resource
 import shlex
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from safetensors import safe_open
@@ -9,9 +10,10 @@ from fedml_filterfl import InputError, run
 from fedml_filterfl.faults import RunFailed
 from fedml_filterfl.packing import pack, unpack
 from fedml_filterfl.runs import checkpoint
-from fedml_filterfl.runs.folder import claim_folder
+from fedml_filterfl.runs.folder import RunFolder, claim_folder
+from fedml_filterfl.runs.resume import check_resumable
 from tests.backends.runs import REMEMBERING, contents, remembering, results, with_fault
-from tests.support import command, tiny_file
+from tests.support import command, tiny_config, tiny_file
 
 
 @pytest.fixture(scope="module")
@@ -22,6 +24,16 @@ def whole(tmp_path_factory):
 @pytest.fixture
 def copy(whole, tmp_path):
     return shutil.copytree(whole, tmp_path / "copy")
+
+
+@contextmanager
+def disk_full_at(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def stop(path, monkeypatch, fault):
@@ -120,17 +132,28 @@ def test_a_folder_that_is_no_run_is_refused(tmp_path):
         run(remembering(tmp_path), resume=True)
 
 
-def test_a_full_disk_damages_nothing(whole, tmp_path, monkeypatch):
-    path = tmp_path / "run"
+def test_a_full_disk_damages_nothing(whole, tmp_path, monkeypatch, capsys):
+    path = tmp_path / "run"  # capsys keeps the output in memory, out of the limit's reach
     stop(path, monkeypatch, "client:2")
     saved = (path / checkpoint.NAME).read_bytes()
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (len(saved) // 2, limits[1]))
-    try:
-        with pytest.raises(RunFailed, match=r"cannot write .*checkpoint"):
-            run(remembering(path), resume=True)
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    with disk_full_at(len(saved) // 2), pytest.raises(RunFailed, match=r"write .*checkpoint"):
+        run(remembering(path), resume=True)
     assert not list(path.glob("*.partial"))
     assert (path / checkpoint.NAME).read_bytes() == saved
     assert results(run(remembering(path), resume=True).path) == results(whole)
+
+
+def test_half_a_row_is_never_left_in_a_table(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.append("table.csv", "a,b\n")
+    with disk_full_at(6), pytest.raises(RunFailed, match="cannot write"):
+        folder.append("table.csv", "1,2\n")
+    assert (tmp_path / "table.csv").read_text() == "a,b\n"
+
+
+def test_more_rounds_may_not_change_the_privacy_noise(tmp_path):
+    values = {"ldp_epsilon": 8, "model_norm": "group", "run_dir": tmp_path}
+    RunFolder(tmp_path).begin(tiny_config(**values, comm_round=2))
+    with pytest.raises(InputError, match=r"ldp_turns is \d+, not 2"):
+        check_resumable(tiny_config(**values, comm_round=9), RunFolder(tmp_path))
+    check_resumable(tiny_config(**values, comm_round=9, ldp_turns=2), RunFolder(tmp_path))

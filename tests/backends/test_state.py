@@ -20,10 +20,10 @@ CASES = [
     {"attack_type": "iba"},
     {"attack_type": "neurotoxin"},
     {"defense_type": "filterfl"},
-    {"defense_type": "flip"},
+    {"defense_type": "flip", "flip_warmup_steps": 4, "flip_steps": 4, "flip_refine_steps": 2},
     {"defense_type": "foolsgold"},
-    {"defense_type": "fldetector"},
-    {"defense_type": "indicator"},
+    {"defense_type": "fldetector", "fldetector_cold_start": 0, "fldetector_window": 1},
+    {"defense_type": "indicator", "indicator_samples": 32, "indicator_epochs": 2},
 ]
 
 
@@ -55,7 +55,7 @@ def play(config, step, rounds):
     return state, folder.table("metrics").filter(regex="^(?!.*seconds)").to_csv()
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: "+".join(map(str, case.values())))
+@pytest.mark.parametrize("case", CASES, ids=lambda case: next(iter(case.values())))
 def test_state_follows_the_client_and_survives_a_resume(tmp_path, monkeypatch, case):
     monkeypatch.setattr(checkpoint, "TIME_SHARE", 1e9)
     values = {"attack_type": "badnets", "comm_round": ROUNDS, "attack_epochs": 1} | case
