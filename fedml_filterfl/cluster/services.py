@@ -46,7 +46,12 @@ class Store:
         self.client = boto3.session.Session(USER, access.password, region_name="us-east-1").client(
             "s3",
             endpoint_url=f"http://{LOOPBACK}:{access.s3_port}",
-            config=Config(proxies={}, defaults_mode="standard", retries={"max_attempts": 2}),
+            config=Config(
+                proxies={},
+                defaults_mode="standard",
+                retries={"max_attempts": 2},
+                s3={"payload_signing_enabled": False},  # saves hashing each model at both ends
+            ),
         )
 
     def upload_model_file(self, key: str, path: str | Path) -> str:

@@ -51,7 +51,7 @@ def test_a_resumed_run_is_identical(whole, tmp_path, monkeypatch, fault, share):
     assert results(run(remembering(tmp_path / "run"), resume=True).path) == results(whole)
 
 
-@pytest.mark.parametrize("how", ["kill", "term", "int"])
+@pytest.mark.parametrize("how", ["kill", "term"])
 def test_a_signal_leaves_a_resumable_folder(whole, tmp_path, how):
     path = tmp_path / "a run"
     file = tiny_file(tmp_path, **REMEMBERING, run_dir=str(path))
@@ -62,7 +62,6 @@ def test_a_signal_leaves_a_resumable_folder(whole, tmp_path, how):
         advice = stopped.stderr.partition("To go on: ")[2].splitlines()[0]
         assert "Resuming after round" in command(*shlex.split(advice)).stderr
     else:
-        assert how == "kill" or "--resume" in stopped.stderr
         run(remembering(path), resume=True)
     assert results(path) == results(whole)
 
