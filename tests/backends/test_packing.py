@@ -31,7 +31,11 @@ def test_views_are_stored_by_value():
     torch.testing.assert_close(unpack(pack(views))[0], views)
 
 
-@pytest.mark.parametrize("content", [b"", b"not safetensors", pack({"a": torch.ones(9)})[:-4]])
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"not safetensors", pack({"a": torch.ones(9)})[:-4]],
+    ids=["empty", "text", "cut"],
+)
 def test_other_bytes_are_refused(content):
     with pytest.raises(ValueError):
         unpack(content)

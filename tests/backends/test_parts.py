@@ -64,6 +64,7 @@ def test_too_many_workers_and_too_few_are_refused(workers, message):
         (1, pack({}, round=7), "did not answer round 1"),
         (3, pack({}, round=1), "unexpected message came from silo 3"),
     ],
+    ids=["noise", "another round", "a stranger"],
 )
 def test_a_stray_answer_is_never_aggregated(rank, answer, message):
     experiment, watch = tiny_experiment(), SimpleNamespace(expect=lambda *_: None)
