@@ -59,8 +59,9 @@ def sweep_command(
         failed = sweep(runs, jobs)
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command goes on from here.")
-    if runs:
-        print_table(group_results(find_results([out])))
+    if runs != first:
+        names = {run.name for run in runs}
+        print_table(group_results([r for r in find_results([out]) if r.folder.path.name in names]))
         click.echo(f"For tables and figures: filterfl report {shlex.quote(str(out))}")
     if failed:
         sys.exit(f"{len(failed)} of {len(runs)} runs failed.")

@@ -5,7 +5,7 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -65,8 +65,13 @@ def find_results(folders: Iterable[Path]) -> list[Result]:
                 found.setdefault(path.parent, _read_run(RunFolder(path.parent)))
         for path in sorted(folder.rglob(f"{STATUS_FOLDER}/*-seed*.json")):
             status, place = _read_json(path, STATUS_FORMAT), path.parents[1] / path.stem
-            result = found.get(place) or Result(RunFolder(place), identity(status["settings"]))
-            found[place] = replace(result, failure=status["failure"], published=status["published"])
+            found[place] = Result(
+                RunFolder(place),
+                identity(status["settings"]),
+                found[place].summary if place in found else None,
+                status["failure"],
+                status["published"],
+            )
             if status["pretraining"]:
                 pretraining.add(place)
     if not found:
@@ -134,6 +139,8 @@ def differing_keys(groups: Sequence[Group]) -> list[str]:
 
 def _scope(key: str, settings: Mapping[str, str], defenses: Collection[str]) -> object:
     """Return what two groups must share for ``key`` to be compared between them."""
+    if key == "plugin_code":
+        return tuple(settings[name] for name in LEADING_KEYS)
     if key == "partition_alpha":
         return settings["partition_method"]
     if key in Settings.model_fields and key not in TUNING_KEYS:

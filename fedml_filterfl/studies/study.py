@@ -17,7 +17,7 @@ from fedml_filterfl.component import Options
 from fedml_filterfl.errors import InputError, suggest, unknown_name
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.config import Config, check_config
-from fedml_filterfl.studies.identity import identity
+from fedml_filterfl.studies.identity import identity, plugin_code
 
 MAX_RUNS = 10_000
 FIGURES = ("ma", "asr", "far", "frr", "defense_seconds")
@@ -161,7 +161,7 @@ class _Planner:
             if "plugins" in layer:
                 folder = Path() if layer is layers[2] else self._folder
         config = check_config(values, folder)
-        settings = identity(files.flatten(config.document()))
+        settings = identity(files.flatten(config.document())) | plugin_code(config)
         # The digest keeps runs with different settings apart, whatever the study was called.
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
         label = config.label if pretraining is None else "pretraining"

@@ -22,6 +22,7 @@ from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.progress import percent
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.config import check_config
+from fedml_filterfl.studies.identity import plugin_code
 from fedml_filterfl.studies.results import STATUS_FOLDER, STATUS_FORMAT
 from fedml_filterfl.studies.study import Run
 
@@ -126,7 +127,7 @@ def _write_status(run: Run, failure: str | None) -> None:
     """Tell reports that this run belongs in the table, whether or not it finishes."""
     status = {
         "format_version": STATUS_FORMAT,
-        "settings": files.flatten(run.config.document()),
+        "settings": files.flatten(run.config.document()) | plugin_code(run.config),
         "published": run.published,
         "pretraining": run.is_pretraining,
         "failure": failure,

@@ -151,3 +151,10 @@ def test_a_report_replaces_only_a_report(swept):
     Path("mine/table.csv").write_text("precious")
     assert invoke("report", swept[0], "--out", "mine").exit_code == 2
     assert Path("mine/table.csv").read_text() == "precious"
+
+
+def test_an_edited_plugin_gets_new_runs_and_the_others_stay_finished(swept):
+    folder = swept[0].parents[1]
+    (folder / "faulty.py").write_text(PLUGIN + "# edited\n", encoding="utf-8")
+    listing = command("filterfl", "sweep", "s.yaml", "--dry-run", cwd=folder).stdout.splitlines()
+    assert [line.split()[0] for line in listing[:-1]] == ["new", "new", "finished", "finished"] * 2
