@@ -48,6 +48,8 @@ def sweep(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:
     waiting = [run for run in runs if state(run) != "finished"]
     done = len(runs) - len(waiting)
     console.print(f"{len(runs)} runs, {done} already finished; up to {jobs} at a time")
+    if waiting:
+        console.print(f"Each run's progress is in its log, in {_log(waiting[0]).parent}")
 
     # A fork server imports PyTorch and FedML once, which saves every run several seconds.
     context = multiprocessing.get_context("forkserver")
@@ -65,6 +67,7 @@ def sweep(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:
                 process = context.Process(target=_work, args=(values, _log(run), threads))
                 process.start()
                 active[slot] = run, process
+                console.print(f"Running {run.name}  {run.case}")
                 continue
             ended = wait([process.sentinel for _, process in active.values()])
             for slot in [slot for slot, (_, p) in active.items() if p.sentinel in ended]:
