@@ -56,9 +56,9 @@ class Children:
                 process.wait(max(0, deadline - time.monotonic()))
             _signal(process, signal.SIGKILL)
             process.wait()
-        self._guard.kill()
-        self._guard.communicate()
         shutil.rmtree(self.folder, ignore_errors=True)
+        self._guard.kill()  # last, as we may yet be killed ourselves
+        self._guard.communicate()
 
     def start(self, name: str, command: Sequence[Any], **options: Any) -> "subprocess.Popen[bytes]":
         """Start a program in a session of its own: Ctrl-C reaches only us, and we stop it."""
