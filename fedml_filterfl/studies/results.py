@@ -18,7 +18,10 @@ STATUS_FOLDER = "status"
 STATUS_FORMAT = 1
 LEADING_KEYS = ("dataset", "model", "attack_type", "defense_type")
 # Their defaults depend on the attack, so that they would differ between any two.
-TUNING_KEYS = {"attack_poison_rate", "attack_epochs", "attack_learning_rate", "attack_scale"}
+TUNING_KEYS = {
+    f"attack_{name}"
+    for name in ("anneal", "epochs", "learning_rate", "poison_rate", "pool_data", "scale")
+}
 
 
 @dataclass(frozen=True)
@@ -147,7 +150,7 @@ def _scope(key: str, settings: Mapping[str, str], defenses: Collection[str]) -> 
         return key != "attack_type" and key.startswith("attack_") and "attack_target" in settings
     if key.startswith(tuple(f"{name}_" for name in defenses)):
         return settings["defense_type"]
-    return settings["attack_type"], key == "attack_scale" and settings.get("attack_schedule")
+    return settings["attack_type"], settings.get("attack_schedule")
 
 
 def _natural(text: str) -> tuple[int, float, str]:
