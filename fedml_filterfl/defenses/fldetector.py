@@ -13,6 +13,7 @@ The official code needs every client in every round. For sampled clients:
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import reduce
 
 import torch
 from pydantic import NonNegativeInt, PositiveInt
@@ -32,7 +33,7 @@ class Hessian:
 
     def __init__(self, models: Sequence[Tensor], gradients: Sequence[Tensor]) -> None:
         self._history, count = [*models, *gradients], len(models) - 1
-        gram = torch.stack([block @ block.T for block in self._blocks()]).sum(0)
+        gram = reduce(Tensor.add_, (block @ block.T for block in self._blocks()))
         squares, mixed = gram[:count, :count], gram[:count, count:]
         self._scale = float(ratio(mixed[-1, -1], squares[-1, -1]))
         lower = mixed.tril(-1)
@@ -45,7 +46,7 @@ class Hessian:
         """Return the product with ``vector``."""
         product = self._scale * vector
         pairs = zip(self._blocks(), vector.split(BLOCK), strict=True)
-        mixture = self._core @ torch.stack([rows @ piece.double() for rows, piece in pairs]).sum(0)
+        mixture = self._core @ reduce(Tensor.add_, (rows @ piece.double() for rows, piece in pairs))
         for rows, piece in zip(self._blocks(), product.split(BLOCK), strict=True):
             piece -= mixture @ rows
         return product

@@ -28,10 +28,15 @@ def by_coordinate(
     models: Sequence[Weights], names: Iterable[str], rule: Callable[[Tensor], Tensor]
 ) -> Weights:
     """Reduce the named tensors by a ``rule`` from a block, which it may change, to one row."""
-    return {
-        name: torch.cat([rule(block) for block in blocks(models, name)]).view(models[0][name].shape)
-        for name in names
-    }
+    reduced = {}
+    for name in names:
+        first, done = models[0][name], 0
+        values = first.new_empty(first.numel())
+        for block in blocks(models, name):  # a list of small results would fragment the heap
+            values[done : done + block.shape[1]] = rule(block)
+            done += block.shape[1]
+        reduced[name] = values.view(first.shape)
+    return reduced
 
 
 @dataclass(frozen=True)
