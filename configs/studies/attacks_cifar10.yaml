@@ -11,7 +11,7 @@ settings:
   attack_learning_rate: 0.03
   attack_anneal: false
   defense_type: none
-  comm_round: 16
+  comm_round: 12
   frequency_of_the_test: 2
 pretrain:
   attack_type: none
@@ -23,4 +23,9 @@ pretrain:
   lr_decay: 0.55
   frequency_of_the_test: 1
 grid:
-  attack_type: [badnets, blended, dba, neurotoxin, a3fl, none]
+  attack_type:
+    - badnets
+    - {attack_type: blended, comm_round: 16}
+    - dba
+    - neurotoxin
+    - {attack_type: a3fl, comm_round: 8}
