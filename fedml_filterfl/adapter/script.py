@@ -26,6 +26,7 @@ from fedml_filterfl.experiment import Experiment
 from fedml_filterfl.registry import DEFENSES
 from fedml_filterfl.runs.folder import check_vacant
 from fedml_filterfl.settings import Settings, fedml_keys
+from fedml_filterfl.settings.backend import CommArgs
 from fedml_filterfl.settings.config import Config, check_config, known_keys
 from fedml_filterfl.settings.data import DataArgs, ModelArgs
 from fedml_filterfl.settings.defense import AMBIGUOUS_KEYS, FEDML_KEYS
@@ -33,7 +34,13 @@ from fedml_filterfl.terminal import show_results
 from fedml_filterfl.training import Turn
 
 SWITCHES = frozenset({"enable_attack", "enable_defense"})
-SCRIPT_KEYS = {"client_optimizer", *DataArgs.model_fields, *ModelArgs.model_fields, *AMBIGUOUS_KEYS}
+SCRIPT_KEYS = {
+    "client_optimizer",
+    *CommArgs.model_fields,
+    *DataArgs.model_fields,
+    *ModelArgs.model_fields,
+    *AMBIGUOUS_KEYS,
+}
 """The script acts on these itself, so their values need not be names of ours."""
 
 

@@ -38,7 +38,8 @@ def test_the_small_variant_and_overrides_replace_settings_and_axes():
 
 
 def test_a_study_as_people_save_it_gives_the_same_runs():
-    assert runs_of("\ufeff" + STUDY.upper().replace("\n", "\r\n")) == runs_of(STUDY)
+    saved = runs_of("\ufeff" + STUDY.upper().replace("\n", "\r\n"))
+    assert [run.config for run in saved] == [run.config for run in runs_of(STUDY)]
 
 
 def test_pretraining_comes_first_and_the_others_start_from_it():

@@ -143,7 +143,7 @@ def test_a_difference_is_shown_even_where_the_defense_differs_too(swept):
 
 def test_one_seed_is_never_counted_twice(swept):
     with pytest.raises(InputError, match="same settings and seed"):
-        group_results(find_results([swept[0], copy_run(swept, "twin")]))
+        group_results(find_results([copy_run(swept, "one"), copy_run(swept, "twin")]))
 
 
 def test_a_report_replaces_only_a_report(swept):
