@@ -3,7 +3,7 @@
 The attackers share the generator U and refit it to the global model before each attack, while ε
 shrinks. The authors' options are this package's ``attack_training: pgd`` and ``neurotoxin``.
 Departures: U is a small U-Net; the authors' first phase, rounds in which only U is trained, is a
-longer first search; ε shrinks fast enough for short runs; and ASR is measured with the current ε.
+longer first search; and ASR is measured with the current ε, not the final one.
 """
 
 from typing import ClassVar
@@ -60,8 +60,8 @@ class IBA(Trigger):
         """The most that a pixel in [0, 1] changes in the first attack."""
         epsilon: float = Field(0.05, gt=0, le=1)
         """What that bound shrinks to."""
-        decay: float = Field(0.9, gt=0, le=1)
-        """Multiplies the bound after each attacked round. The authors' is 0.999."""
+        decay: float = Field(0.999, gt=0, le=1)
+        """Multiplies the bound after each attacked round."""
         width: int = Field(16, ge=1, le=1024)
         """Channels of the generator's first layer."""
         first_passes: PositiveInt = 6

@@ -17,18 +17,20 @@ from fedml_filterfl.training import fit
 
 @register_attack("pgd")
 class PGD(TrainingRule):
-    """Keeps the update no longer than an honest one, to pass norm checks."""
+    """Keeps the update within a norm bound, to pass clipping and norm checks."""
 
     class Settings(Options):
-        radius: PositiveFloat | None = None
-        """Bounds the upload, after scaling. By default, the norm of the client's honest update."""
+        radius: Annotated[PositiveFloat | Literal["honest"], AnyCase] = 2.0
+        """Bounds the upload, after scaling. `honest`: the norm of the client's honest update."""
         norm: Annotated[Literal["l2", "linf"], AnyCase] = "l2"
         """`l2` over all parameters, or `linf` for each."""
 
         @model_validator(mode="after")
         def _linf_needs_radius(self) -> "PGD.Settings":
-            if self.norm == "linf" and self.radius is None:
-                raise ValueError("pgd_norm 'linf' needs a pgd_radius")
+            if self.norm == "linf" and (
+                self.radius == "honest" or "radius" not in self.model_fields_set
+            ):
+                raise ValueError("pgd_norm 'linf' needs a pgd_radius that is a number")
             return self
 
     settings: Settings
@@ -36,7 +38,8 @@ class PGD(TrainingRule):
 
     def train(self, turn: AttackTurn, trigger: Trigger) -> None:
         """Train on poisoned batches, and project after each step."""
-        radius = (self.settings.radius or honest_norm(turn)) / turn.scale
+        bound = self.settings.radius
+        radius = (honest_norm(turn) if bound == "honest" else bound) / turn.scale
 
         def project() -> None:
             if self.settings.norm == "linf":

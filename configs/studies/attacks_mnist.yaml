@@ -10,7 +10,7 @@ grid:
     - {attack_type: dba, comm_round: 30}
     - {attack_type: neurotoxin, comm_round: 30}
     - {attack_type: a3fl, comm_round: 20}
-    - {attack_type: f3ba, comm_round: 34}
+    - {attack_type: f3ba, comm_round: 38}
     - {attack_type: chameleon, comm_round: 22}
-    - {attack_type: pgd, comm_round: 50}
-    - {attack_type: iba, comm_round: 50}
+    - {attack_type: pgd, comm_round: 26}
+    - {attack_type: iba, comm_round: 10}

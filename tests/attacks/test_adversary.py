@@ -45,8 +45,7 @@ def finish(experiment):
 
 @pytest.mark.parametrize("name", BACKDOORS)
 def test_each_attack_implants_a_backdoor(name):
-    # Honest turns are two steps here, far too short a leash for pgd.
-    experiment = attack(name, attack_malicious_fraction=0.5, comm_round=5, pgd_radius=2)
+    experiment = attack(name, attack_malicious_fraction=0.5, comm_round=5)
     before = figures(experiment, trained())["asr"]
     weights = play(experiment, range(1, 6))
     model, task = experiment.worker().model, experiment.task

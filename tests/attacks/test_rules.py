@@ -91,11 +91,12 @@ def test_a_projected_upload_stays_in_its_ball(norm, order, radius, scale):
     assert update(weights).norm(order) == pytest.approx(radius, rel=1e-3)
 
 
-def test_the_default_radius_is_the_honest_updates_norm():
+def test_the_radius_can_be_the_honest_updates_norm():
     experiment = attack("pgd")
     turn = Assignment(1, experiment.adversary.malicious[0])
     honest = update(experiment.worker().play(turn, trained(), None).weights).norm()
-    assert update(plain("pgd")).norm() == pytest.approx(honest.item(), rel=1e-3)
+    norm = update(plain("pgd", pgd_radius="honest")).norm()
+    assert norm == pytest.approx(honest.item(), rel=1e-3)
     assert update(plain("badnets")).norm() > 2 * honest
 
 
