@@ -38,6 +38,7 @@ def test_a_fault_ends_the_run(path, tmp_path, fault, values, cause):
 
 def test_the_death_of_a_service_ends_the_run(tmp_path):
     def kill_broker():
+        eventually(job.hanging)  # in mid-round, so that every run meets the same moment
         eventually(lambda: [p.kill() for p in job.processes() if p.name() == "mosquitto"])
 
     with leaving_nothing(tmp_path, "client:1:hang") as job:
