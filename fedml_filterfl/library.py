@@ -99,7 +99,7 @@ class Filter:
             raise InputError("FilterFL compares uploads with each other, so it needs at least 2")
         self._round += 1
         faults = [find_fault(upload, previous) for upload in uploads]
-        decisions = [Decision(None, True, None, f"screened: {fault}") for fault in faults]
+        decisions = [Decision.screened(fault) if fault else Decision() for fault in faults]
         triggers: list[Tensor | None] = [None] * len(uploads)
         weights = dict(previous)
         if sound := [index for index, fault in enumerate(faults) if fault is None]:

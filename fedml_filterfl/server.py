@@ -91,7 +91,7 @@ class Server:
             sound = []
             for upload in sorted(uploads, key=lambda upload: upload.client):
                 if fault := find_fault(upload.weights, self.weights):
-                    self.decisions[upload.client] = Decision(None, True, None, f"screened: {fault}")
+                    self.decisions[upload.client] = Decision.screened(fault)
                     self._recorder.say(f"Round {self.round}: client {upload.client}: {fault}")
                 else:
                     sound.append(upload)

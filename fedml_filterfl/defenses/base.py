@@ -73,6 +73,11 @@ class Decision:
     """The class that the upload seems to be backdoored towards."""
     reason: str = ""
 
+    @classmethod
+    def screened(cls, fault: str) -> "Decision":
+        """Return the exclusion of a malformed upload, which no defense gets to see."""
+        return cls(None, True, None, f"screened: {fault}")
+
 
 @dataclass(frozen=True)
 class Verdict:

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import signal
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import click
 
 from fedml_filterfl.command import Command
 from fedml_filterfl.errors import InputError
+from fedml_filterfl.faults import interrupt_on_sigterm
 
 FOLDER = click.Path(path_type=Path)
 
@@ -54,7 +54,7 @@ def sweep_command(
         click.echo("".join(f"{state(run):9}{run.name}  {run.case}\n" for run in runs), nl=False)
         click.echo(f"{len(runs)} runs, into {out}")
         return
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_on_sigterm()
     try:
         failed = sweep(runs, jobs)
     except KeyboardInterrupt:
