@@ -17,6 +17,7 @@ from torch.nn import functional as F
 from fedml_filterfl.attacks.base import Goal, Trigger, reductions
 from fedml_filterfl.attacks.pictures import paste, place
 from fedml_filterfl.component import Options
+from fedml_filterfl.models.base import first_order
 from fedml_filterfl.registry import register_attack
 from fedml_filterfl.training import Recipe, Turn, fit
 from fedml_filterfl.updates import State
@@ -80,9 +81,9 @@ class A3FL(Trigger):
                 patch = self._patch.detach().requires_grad_()
                 images = paste(images, patch, self._where)
                 target = torch.full_like(labels, self.goal.target)
-                loss = F.cross_entropy(model(images), target)
+                loss = F.cross_entropy(first_order(model)(images), target)
                 if unlearned is not None:
-                    loss = loss + weight * F.cross_entropy(unlearned(images), target)
+                    loss = loss + weight * F.cross_entropy(first_order(unlearned)(images), target)
                 [slope] = torch.autograd.grad(loss, patch)
                 self._patch = (self._patch - settings.step * slope.sign()).clamp(0, 1)
 

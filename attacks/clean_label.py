@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from fedml_filterfl.attacks.badnets import BadNets, PatchSettings
 from fedml_filterfl.attacks.base import Poison, Quota
 from fedml_filterfl.data.base import Batch, ClientData
+from fedml_filterfl.models.base import first_order
 from fedml_filterfl.registry import register_attack
 from fedml_filterfl.training import Turn
 
@@ -29,7 +30,7 @@ def perturb(model: nn.Module, images: Tensor, labels: Tensor, radius: float, ste
     low, high = (images - radius).clamp(min=0), (images + radius).clamp(max=1)
     for _ in range(steps):
         images = images.detach().requires_grad_()
-        [slope] = torch.autograd.grad(F.cross_entropy(model(images), labels), images)
+        [slope] = torch.autograd.grad(F.cross_entropy(first_order(model)(images), labels), images)
         images = (images.detach() + PATH_IN_RADII * radius / steps * slope.sign()).clamp(low, high)
     model.train(training)
     return images

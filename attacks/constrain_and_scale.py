@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from fedml_filterfl.attacks.base import AttackTurn, TrainingRule, Trigger
 from fedml_filterfl.attacks.weights import update_norm
 from fedml_filterfl.component import Options
+from fedml_filterfl.models.base import first_order
 from fedml_filterfl.registry import register_attack
 from fedml_filterfl.training import fit
 
@@ -31,7 +32,7 @@ class ConstrainAndScale(TrainingRule):
         alpha = self.settings.alpha
 
         def loss(images: Tensor, labels: Tensor) -> Tensor:
-            error = F.cross_entropy(turn.model(images), labels)
+            error = F.cross_entropy(first_order(turn.model)(images), labels)
             return alpha * error + (1 - alpha) * update_norm(turn)
 
         fit(turn, prepare=trigger.poisoner(turn), loss=loss)

@@ -27,6 +27,7 @@ from fedml_filterfl.attacks.layers import Layer, trace
 from fedml_filterfl.attacks.pictures import paste, place
 from fedml_filterfl.component import Options
 from fedml_filterfl.errors import InputError
+from fedml_filterfl.models.base import first_order
 from fedml_filterfl.registry import register_attack
 from fedml_filterfl.settings.types import Fraction
 from fedml_filterfl.training import Turn, fit
@@ -163,8 +164,10 @@ class F3BA(Trigger, TrainingRule):
 
         def loss(images: Tensor, labels: Tensor) -> Tensor:
             poisoned, targets = poison(images.clone(), labels.clone())
-            clean = F.cross_entropy(turn.model(images), labels)
-            return F.cross_entropy(turn.model(poisoned), targets).lerp(clean, CLEAN_WEIGHT)
+            clean = F.cross_entropy(first_order(turn.model)(images), labels)
+            return F.cross_entropy(first_order(turn.model)(poisoned), targets).lerp(
+                clean, CLEAN_WEIGHT
+            )
 
         fit(turn, loss=loss)
 

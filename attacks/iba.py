@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from fedml_filterfl import seeds
 from fedml_filterfl.attacks.base import Goal, Trigger
 from fedml_filterfl.component import Options
+from fedml_filterfl.models.base import first_order
 from fedml_filterfl.registry import register_attack
 from fedml_filterfl.training import Turn
 from fedml_filterfl.updates import State, nest, snapshot, unnest
@@ -116,7 +117,9 @@ class IBA(Trigger):
         for _ in range(passes):
             for images, labels in turn.data.batches(turn.recipe.batch_size, turn.generator):
                 target = torch.full_like(labels, self.goal.target)
-                F.cross_entropy(model(self._perturb(images)), target).backward(inputs=parameters)
+                F.cross_entropy(first_order(model)(self._perturb(images)), target).backward(
+                    inputs=parameters
+                )
                 optimizer.step()
                 optimizer.zero_grad()
 

@@ -73,15 +73,20 @@ class Worker:
         """Train honestly or attack, as the assignment says."""
         turn = self.begin(assignment, weights)
         with seeds.global_randomness(turn.generator):
-            if assignment.coalition is not None:
-                assert adversary is not None
-                adversary.load_state_dict(assignment.coalition)
-                if self._mechanism:
-                    self._mechanism.attack(turn, adversary.train)
-                else:
-                    adversary.train(turn)
-            elif self._mechanism:
-                self._mechanism.train(turn)
-            else:
-                self._defense.train_client(turn, self._train_honestly)
+            if assignment.coalition is None:
+                return self.train(turn, None)
+            assert adversary is not None
+            adversary.load_state_dict(assignment.coalition)
+            return self.train(turn, adversary)
+
+    def train(self, turn: Turn, attacker: Adversary | None) -> Upload:
+        """Finish a turn from :meth:`begin`: honestly, unless there is an ``attacker``."""
+        if attacker and self._mechanism:
+            self._mechanism.attack(turn, attacker.train)
+        elif attacker:
+            attacker.train(turn)
+        elif self._mechanism:
+            self._mechanism.train(turn)
+        else:
+            self._defense.train_client(turn, self._train_honestly)
         return Upload(turn.client, snapshot(self.model), len(turn.data), turn.memory)

@@ -20,13 +20,24 @@ def generator(seed: int, purpose: str, round: int = 0, client: int = 0) -> torch
     return torch.Generator().manual_seed(derive_seed(seed, purpose, round, client))
 
 
+def draw_seed(source: torch.Generator) -> int:
+    """Return a seed that any library takes."""
+    return int(torch.randint(2**32, (), generator=source))
+
+
+def global_state() -> tuple[object, ...]:
+    """Return a value that changes with any draw from the global generators of the CPU."""
+    _, key, *position = np.random.get_state()
+    return torch.get_rng_state().tolist(), random.getstate(), list(key), position
+
+
 @contextmanager
 def global_randomness(source: torch.Generator) -> Iterator[None]:
     """Seed the global generators from ``source``, and restore them afterwards.
 
     This serves code that takes no generator: weight initialisers, dropout and users' loaders.
     """
-    seed = int(torch.randint(2**32, (), generator=source))
+    seed = draw_seed(source)
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(gpus):

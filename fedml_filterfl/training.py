@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from fedml_filterfl.data.base import Batch, ClientData
 from fedml_filterfl.errors import InputError
+from fedml_filterfl.models.base import first_order
 from fedml_filterfl.settings import Settings
 from fedml_filterfl.updates import State, Weights
 
@@ -92,6 +93,7 @@ def fit(
         return
     model, recipe = turn.model.train(), turn.recipe
     optimizer = recipe.build_optimizer(p for p in model.parameters() if p.requires_grad)
+    network = first_order(model)
     for epoch in range(recipe.epochs):
         if recipe.anneal:
             share = (1 + math.cos(math.pi * epoch / recipe.epochs)) / 2
@@ -101,7 +103,7 @@ def fit(
                 images, labels = prepare(images, labels)
             if len(labels) == 1:  # BatchNorm can refuse one sample; twice the same has its loss
                 images, labels = torch.cat([images, images]), labels.repeat(2)
-            value = loss(images, labels) if loss else F.cross_entropy(model(images), labels)
+            value = loss(images, labels) if loss else F.cross_entropy(network(images), labels)
             value.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -5,6 +5,7 @@ from typing import Any
 
 from fedml.core import ClientTrainer, FedMLAttacker, ServerAggregator
 
+from fedml_filterfl.attacks.adversary import Adversary
 from fedml_filterfl.client import Assignment, Upload, Worker
 from fedml_filterfl.server import Server
 from fedml_filterfl.task import Task
@@ -31,9 +32,11 @@ class Trainer(ClientTrainer):
 
     def train(self, train_data: Assignment, device: Any, args: Any) -> None:
         """Train honestly, or attack with whatever FedML's attacker slot holds."""
-        adversary = FedMLAttacker.get_instance().adversary
-        self.uploads.append(self._worker.play(train_data, self._weights, adversary))
+        self.uploads.append(self._play(train_data, FedMLAttacker.get_instance().adversary))
         self._weights = self.uploads[-1].weights
+
+    def _play(self, assignment: Assignment, adversary: Adversary | None) -> Upload:
+        return self._worker.play(assignment, self._weights, adversary)
 
 
 class Aggregator(ServerAggregator):

@@ -15,13 +15,31 @@ from fedml.simulation.sp.fedavg import FedAvgAPI
 from fedml_filterfl.adapter.patches import start_fedml
 from fedml_filterfl.adapter.plugins import Aggregator, Trainer, fedml_dataset
 from fedml_filterfl.adapter.security import FedMLUploads, slots_taken
+from fedml_filterfl.attacks.adversary import Adversary
+from fedml_filterfl.client import Assignment, Upload
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.experiment import Experiment
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.server import Server
 from fedml_filterfl.task import Task
+from fedml_filterfl.team import Team
 from fedml_filterfl.training import Turn, fit
 from fedml_filterfl.updates import Weights
+
+
+class TeamTrainer(Trainer):
+    """FedML asks for one client after another; its first request plays the whole round."""
+
+    def __init__(self, team: Team, server: Server, args: Any) -> None:
+        super().__init__(team.leader, args)
+        self._team, self._server = team, server
+        self._played: dict[int, Upload] = {}
+
+    def _play(self, assignment: Assignment, adversary: Adversary | None) -> Upload:
+        if not self._played:
+            uploads = self._team.play(self._server.assignments, self._weights, adversary)
+            self._played = {upload.client: upload for upload in uploads}
+        return self._played.pop(assignment.client)
 
 
 class StandaloneEngine(FedAvgAPI):
@@ -82,7 +100,7 @@ def run_standalone(
     """Run every round. A user's own script passes its ``args``, training and aggregator."""
     args, task = args or start_fedml(experiment.config.settings), experiment.task
     with experiment.serve() as (server, folder), slots_taken(server, experiment.adversary):
-        trainer = Trainer(experiment.worker(train_honestly), args)
+        trainer = TeamTrainer(Team(experiment, train_honestly), server, args)
         aggregator = aggregator or Aggregator(server, task, args)
         engine = StandaloneEngine(args, task, server, trainer, aggregator)
         FedMLRunner(args, task.device, None, task.model, algorithm_flow=engine).run()

@@ -21,6 +21,7 @@ from fedml_filterfl.component import Options
 from fedml_filterfl.data.base import Batch
 from fedml_filterfl.defenses.base import FedAvg, Setup
 from fedml_filterfl.defenses.inversion import invert, mask_sizes, stamp
+from fedml_filterfl.models.base import first_order
 from fedml_filterfl.registry import register_defense
 from fedml_filterfl.training import Turn, fit
 from fedml_filterfl.updates import nest, unnest
@@ -171,7 +172,7 @@ class Hardening:
             return torch.zeros_like(starts)
         training, targets = model.training, targets.to(images.device)
         found = invert(
-            model.eval(),
+            first_order(model.eval()),
             images[rows],
             owners,
             targets,

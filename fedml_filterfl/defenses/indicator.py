@@ -17,6 +17,7 @@ from fedml_filterfl.data.base import Shape, Share, as_pixels, check_size
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.evaluation import predict
+from fedml_filterfl.models.base import first_order
 from fedml_filterfl.registry import register_defense
 from fedml_filterfl.settings.types import UserPath
 from fedml_filterfl.updates import Layout, State, Weights, snapshot
@@ -117,7 +118,7 @@ class BackdoorIndicator(Defense):
                     norms = [
                         (p - anchor).norm() for p, anchor in zip(parameters, anchors, strict=True)
                     ]
-                    loss = F.cross_entropy(model(images), labels)
+                    loss = F.cross_entropy(first_order(model)(images), labels)
                     loss.add(torch.stack(norms).norm(), alpha=settings.proximity).backward()
                     optimizer.step()
                     optimizer.zero_grad()

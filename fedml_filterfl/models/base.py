@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,14 @@ def fastest_layout(model: nn.Module, shape: Shape, classes: int, name: str) -> n
         except RuntimeError:  # a network that calls ``view`` on its activations
             model.to(memory_format=torch.contiguous_format)
     return model
+
+
+def first_order(model: nn.Module) -> Callable[[Tensor], Tensor]:
+    """Return the quickest form of any model for plain gradients.
+
+    It may skip its layers' hooks, and refuse second derivatives and ``torch.func`` transforms.
+    """
+    return partial(model, fused=True) if getattr(model, "can_fuse", False) else model
 
 
 def check_training(model: nn.Module, shape: Shape, classes: int, name: str) -> None:

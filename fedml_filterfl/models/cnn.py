@@ -3,11 +3,29 @@
 import math
 from collections import OrderedDict
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fedml_filterfl.data.base import Shape
 from fedml_filterfl.registry import register_model
 from fedml_filterfl.settings import Settings
+
+
+class CNN(nn.Sequential):
+    """Two stages of a convolution, max-pooling and ReLU, and then any other layers."""
+
+    can_fuse = True
+
+    def forward(self, images: Tensor, fused: bool = False) -> Tensor:
+        """Return the logits. See ``base.first_order`` for ``fused``."""
+        if not (fused and images.is_cpu) or torch.is_autocast_enabled("cpu"):
+            return super().forward(images)
+        from fedml_filterfl.models.pooled import convolve_and_pool
+
+        features = convolve_and_pool(convolve_and_pool(images, self.conv1), self.conv2)
+        for layer in list(self)[6:]:
+            features = layer(features)
+        return features
 
 
 @register_model("cnn")
@@ -18,7 +36,7 @@ def cnn(shape: Shape, classes: int, settings: Settings) -> nn.Module:
     padding = 0 if min(sides) >= 16 else 2  # without it, a smaller image would shrink to nothing
     shrink = 4 - 2 * padding
     area = math.prod(((side - shrink) // 2 - shrink) // 2 for side in sides)
-    return nn.Sequential(
+    return CNN(
         OrderedDict(
             conv1=nn.Conv2d(channels, width, 5, padding=padding),
             pool1=nn.MaxPool2d(2),

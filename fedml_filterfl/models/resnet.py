@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from fedml_filterfl.data.base import Shape
 from fedml_filterfl.registry import register_model
@@ -27,9 +28,10 @@ class Block(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """Return the block's activations."""
-        inner = self.bn1(self.conv1(features)).relu()
+        inner = self.bn1(self.conv1(features)).relu_()
         # The same as a strided 1×1 convolution, which can crash: see ``base.fastest_layout``.
-        kept = features[:, :, :: self.stride, :: self.stride] if self.stride > 1 else features
+        # A slice would do too, but its gradient is not channels-last, which slows all before it.
+        kept = F.avg_pool2d(features, 1, self.stride) if self.stride > 1 else features
         return (self.bn2(self.conv2(inner)) + self.shortcut(kept)).relu_()
 
 

@@ -1,0 +1,83 @@
+"""Playing a round's turns in one process, several at once where that cannot change the result."""
+
+import copy
+from collections.abc import Callable, Sequence
+from queue import Empty, SimpleQueue
+
+import torch
+
+from fedml_filterfl import seeds
+from fedml_filterfl.attacks.adversary import Adversary
+from fedml_filterfl.client import Assignment, Upload, Worker
+from fedml_filterfl.data.base import Share
+from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.registry import ATTACKS, DEFENSES
+from fedml_filterfl.task import Task
+from fedml_filterfl.threads import side_by_side
+from fedml_filterfl.training import Turn, fit
+from fedml_filterfl.updates import Weights
+
+
+class Team:
+    """Workers on threads.
+
+    Threads share the global generators, and a user's code need not expect them. So a turn goes
+    alone if its model or data draws from those, or if a user's trainer, attack or defense plays it.
+    """
+
+    def __init__(
+        self, experiment: Experiment, train_honestly: Callable[[Turn], None] = fit
+    ) -> None:
+        self._experiment = experiment
+        self.leader = experiment.worker(train_honestly)
+        self._idle: SimpleQueue[Worker] = SimpleQueue()
+        config, task = experiment.config, experiment.task
+        shared = all(type(data) is Share for data in task.clients) and not _draws_globally(task)
+        client_code = [DEFENSES[name].train_client for name in config.defenses]
+        self._honest_together = shared and _all_ours([train_honestly, *client_code])
+        self._attack_together = shared and _all_ours([ATTACKS[name] for name in config.attacks])
+
+    def play(
+        self, assignments: Sequence[Assignment], weights: Weights, adversary: Adversary | None
+    ) -> list[Upload]:
+        """Return what :meth:`Worker.play` gives for each of one round's assignments."""
+        together = sorted(filter(self._goes_together, assignments), key=self._images, reverse=True)
+        if coalitions := [a.coalition for a in together if a.coalition is not None]:
+            assert adversary is not None
+            adversary.load_state_dict(coalitions[0])  # a round has one
+
+        def play(assignment: Assignment) -> Upload:
+            try:
+                worker = self._idle.get_nowait()
+            except Empty:
+                worker = self._experiment.worker()
+            turn = worker.begin(assignment, weights)
+            seeds.draw_seed(turn.generator)  # as a turn that goes alone does
+            upload = worker.train(turn, None if assignment.coalition is None else adversary)
+            self._idle.put(worker)
+            return upload
+
+        done = {u.client: u for u in side_by_side(play, together, self._experiment.task.device)}
+        return [done.get(a.client) or self.leader.play(a, weights, adversary) for a in assignments]
+
+    def _goes_together(self, assignment: Assignment) -> bool:
+        return self._honest_together if assignment.coalition is None else self._attack_together
+
+    def _images(self, assignment: Assignment) -> int:
+        """Estimate a turn's work. The longest start first, so that the threads end together."""
+        settings = self._experiment.config.settings
+        epochs = settings.epochs if assignment.coalition is None else settings.attack_epochs
+        return epochs * len(self._experiment.task.clients[assignment.client])
+
+
+def _all_ours(code: Sequence[object]) -> bool:
+    return all(getattr(item, "__module__", "").startswith(f"{__package__}.") for item in code)
+
+
+def _draws_globally(task: Task) -> bool:
+    """Tell whether a batch and its forward pass use a global generator, as dropout does."""
+    with seeds.global_randomness(torch.Generator()), torch.no_grad():
+        before = seeds.global_state()
+        images, _ = next(task.clients[0].batches(2, torch.Generator()))
+        copy.deepcopy(task.model).train()(torch.cat([images, images]))
+        return seeds.global_state() != before
