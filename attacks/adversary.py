@@ -35,7 +35,7 @@ class Adversary:
 
     def __init__(self, config: Config, task: Task) -> None:
         self._settings = settings = config.settings
-        self._task, self._options = task, config.attacks
+        self._task, self._options, self._defenses = task, config.attacks, config.defenses
         self.malicious = draw_attackers(settings, len(task.clients))
 
         trigger, rule = choose_parts(settings)
@@ -75,6 +75,7 @@ class Adversary:
             task.classes,
             task.device,
             seeds.generator(settings.random_seed, "trigger", client=slot),
+            self._defenses,
         )
         part = ATTACKS[name](self._options[name], goal)
         part.check(task.model)

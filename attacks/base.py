@@ -6,13 +6,13 @@ part, it is BadNets's stripe or plain training.
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from fedml_filterfl.component import Component
+from fedml_filterfl.component import Component, Options
 from fedml_filterfl.data.base import Batch, ClientData, Shape
 from fedml_filterfl.settings.attack import SameAs
 from fedml_filterfl.training import Recipe, Turn, fit
@@ -40,6 +40,8 @@ class Goal:
     device: torch.device
     generator: torch.Generator
     """For draws that last the whole run, such as a key image. Use it only in ``__init__``."""
+    defenses: Mapping[str, Options] = field(default_factory=dict)
+    """The settings of each defense in use, by name."""
 
     @property
     def target(self) -> int:

@@ -16,8 +16,10 @@ class FilterFLStrategy(FedAvg):
         return super().configure_train(server_round, arrays, config, grid)
 
     def aggregate_train(self, server_round, replies):
-        records = [reply.content[self.arrayrecord_key] for reply in replies if reply.has_content()]
-        if len(records) < 2:
+        replies = [reply for reply in replies if reply.has_content()]
+        if len(replies) < 2:
             return None, None  # nothing to compare: Flower keeps the previous model
-        outcome = self.defense(self.previous, [record.to_torch_state_dict() for record in records])
+        uploads = [reply.content[self.arrayrecord_key].to_torch_state_dict() for reply in replies]
+        nodes = [reply.metadata.src_node_id for reply in replies]
+        outcome = self.defense(self.previous, uploads, nodes)
         return ArrayRecord(outcome.weights), MetricRecord({"excluded": sum(outcome.excluded)})

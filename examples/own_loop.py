@@ -32,7 +32,7 @@ def train(model, client):
 defense = Filter(model, (1, 16, 16), mean=0, std=1)  # this model takes plain pixels
 for round in range(1, 6):
     uploads = [train(copy.deepcopy(model), client) for client in range(8)]
-    outcome = defense(model.state_dict(), uploads)
+    outcome = defense(model.state_dict(), uploads, clients=range(8))
     model.load_state_dict(outcome.weights)
     for client, decision in enumerate(outcome.decisions):
         if decision.excluded:

@@ -2,16 +2,17 @@
 
 import click
 
-from fedml_filterfl import __version__
+import fedml_filterfl
 from fedml_filterfl.command import Command
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.faults import interrupt_on_sigterm
 from fedml_filterfl.inspection import inspect_command
+from fedml_filterfl.preflight import preflight
 from fedml_filterfl.studies.commands import COMMANDS
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(__version__, prog_name="fedml-filterfl")
+@click.version_option(fedml_filterfl.__version__, prog_name="fedml-filterfl")
 def main() -> None:
     """Backdoor attacks and defenses in federated learning, on FedML."""
 
@@ -31,7 +32,6 @@ def run_command(
     key, as in comm_round=50.
     """
     from fedml_filterfl.runs.folder import RunFolder
-    from fedml_filterfl.settings.config import load_config
     from fedml_filterfl.settings.files import locate
 
     if config is None:
@@ -41,7 +41,8 @@ def run_command(
     if resume and (path := locate(config)).name == "config.yaml" and RunFolder(path.parent).started:
         words = (f"run_dir={path.parent.absolute()}", *words)
     words = (*words, *(f"{key}={value}" for key, value in place.items() if value))
-    checked = load_config(config, words)
+    preflight(lambda: fedml_filterfl.load_config(config, words))
+    checked = fedml_filterfl.load_config(config, words)
 
     from fedml_filterfl.launch import run
     from fedml_filterfl.terminal import show_results
@@ -74,12 +75,17 @@ def list_command(names: tuple[str, ...], plugins: tuple[str, ...]) -> None:
     NAMES narrows the list, as in 'filterfl list defenses' or 'filterfl list badnets'.
     'filterfl list settings' shows the keys that all runs share.
     """
-    from fedml_filterfl.registry import load_plugin
-    from fedml_filterfl.terminal import show_catalogue
 
-    for plugin in plugins:
-        load_plugin(plugin)
-    show_catalogue(names)
+    def show() -> None:
+        from fedml_filterfl.registry import load_plugin
+        from fedml_filterfl.terminal import show_catalogue
+
+        for plugin in plugins:
+            load_plugin(plugin)
+        show_catalogue(names)
+
+    if not preflight(show):
+        show()
 
 
 for command in (*COMMANDS, inspect_command):

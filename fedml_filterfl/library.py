@@ -26,7 +26,7 @@ class Outcome:
     """A filtered round. The lists follow the order of the uploads."""
 
     weights: Weights
-    """The mean of the accepted uploads; with none, the previous weights."""
+    """The next global model: as a rule, the mean of the accepted uploads."""
     decisions: list[Decision]
     triggers: list[Tensor | None]
     """Each upload's best-scoring trigger, as a change to pixels; None for a malformed upload."""
@@ -85,18 +85,27 @@ class Filter:
         self._defense, self._seed, self._round = FilterFL(options, setup), seed, 0
 
     def __call__(
-        self, previous: Mapping[str, Tensor], uploads: Sequence[Mapping[str, Tensor]]
+        self,
+        previous: Mapping[str, Tensor],
+        uploads: Sequence[Mapping[str, Tensor]],
+        clients: Sequence[int | str] | None = None,
     ) -> Outcome:
-        """Judge one round. All arguments are ``state_dict``s, and none is changed.
+        """Judge one round. The models are ``state_dict``s, and none is changed.
 
         ``previous`` is the global model that the clients trained from. Take a copy of it if your
         loop goes on training the same module: a plain ``state_dict()`` follows the module.
+        ``clients`` names each upload's sender; without it, no evidence adds up against a client.
         """
         model = self._defense.setup.model
         if fault := find_fault(previous, model.state_dict()):
             raise InputError(f"the previous weights do not fit the model: {fault}")
         if len(uploads) < 2:
             raise InputError("FilterFL compares uploads with each other, so it needs at least 2")
+        if clients is None:
+            clients = [f"stranger {self._round}/{index}" for index in range(len(uploads))]
+        ids = [seeds.derive_seed(0, str(client)) for client in clients]
+        if not len(uploads) == len(ids) == len(set(ids)):
+            raise InputError(f"clients must be {len(uploads)} different names, one for each upload")
         self._round += 1
         faults = [find_fault(upload, previous) for upload in uploads]
         decisions = [Decision.screened(fault) if fault else Decision() for fault in faults]
@@ -108,7 +117,7 @@ class Filter:
                 self._round,
                 weights,
                 [to_device(uploads[index], home) for index in sound],
-                sound,
+                [ids[index] for index in sound],
                 [1] * len(sound),
                 Layout.of(model),
                 seeds.generator(self._seed, "defense", self._round),

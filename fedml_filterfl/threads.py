@@ -4,6 +4,7 @@ PyTorch's own threads meet after every layer, which wastes most of them on a sma
 """
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -11,6 +12,7 @@ from typing import TypeVar
 
 import torch
 
+NAME = "side_by_side"
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -24,7 +26,7 @@ def side_by_side(
     """
     cores = torch.get_num_threads()
     lanes = min(cores, len(items))
-    if lanes < 2 or device.type != "cpu":
+    if lanes < 2 or device.type != "cpu" or threading.current_thread().name.startswith(NAME):
         return list(map(work, items))
     torch.set_num_threads(cores // lanes)  # a thread keeps the number that it first finds
     try:
@@ -36,7 +38,7 @@ def side_by_side(
 @cache
 def _pool(cores_each: int, cores: int) -> ThreadPoolExecutor:
     """Keep the threads, since each prepares its convolutions anew."""
-    return ThreadPoolExecutor(cores // cores_each, "filterfl")
+    return ThreadPoolExecutor(cores // cores_each, NAME)
 
 
 if hasattr(os, "register_at_fork"):

@@ -29,6 +29,8 @@ class Recipe:
     optimizer: str = "sgd"
     anneal: bool = False
     """Lower the rate along half a cosine, epoch by epoch."""
+    bfloat16: bool = False
+    """Run the forward pass in mixed precision."""
 
     @classmethod
     def honest(cls, settings: Settings, round: int) -> "Recipe":
@@ -40,6 +42,7 @@ class Recipe:
             settings.momentum,
             settings.weight_decay,
             settings.client_optimizer,
+            bfloat16=settings.mixed_precision == "bfloat16",
         )
 
     def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
@@ -103,7 +106,8 @@ def fit(
                 images, labels = prepare(images, labels)
             if len(labels) == 1:  # BatchNorm can refuse one sample; twice the same has its loss
                 images, labels = torch.cat([images, images]), labels.repeat(2)
-            value = loss(images, labels) if loss else F.cross_entropy(network(images), labels)
+            with torch.autocast(images.device.type, torch.bfloat16, enabled=recipe.bfloat16):
+                value = loss(images, labels) if loss else F.cross_entropy(network(images), labels)
             value.backward()
             optimizer.step()
             optimizer.zero_grad()

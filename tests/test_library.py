@@ -70,6 +70,17 @@ def test_misuse_is_named(saved):
         new_filter(saved[0])(previous, uploads[:1])
     with pytest.raises(InputError, match="do not fit"):
         new_filter(saved[0])({}, uploads)
+    with pytest.raises(InputError, match="6 different names"):
+        new_filter(saved[0])(previous, uploads, "aabcde")
+
+
+def test_a_named_client_stays_out_after_it_is_caught(saved):
+    previous, *uploads = map(load_file, saved[1])
+    honest = uploads[:2] + uploads[3:]
+    for names, barred in (("abcdef", True), (None, False)):
+        defense = new_filter(saved[0])
+        defense(previous, uploads, names)
+        assert defense(previous, honest, names and names[:5]).excluded[2] == barred
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ class Crop:
         if self.flip:
             mirrored = torch.rand(count, 1, generator=generator) < 0.5
             columns = torch.where(mirrored, columns.flip(1), columns)
-        rows, columns = rows.to(images.device), columns.to(images.device)
+        rows, columns = (t.to(images.device, non_blocking=True) for t in (rows, columns))
         padded = F.pad(images, (self.padding,) * 4)
         places = (rows[:, :, None] * padded.shape[3] + columns[:, None, :]).view(count, 1, -1)
         return padded.flatten(2).gather(2, places.expand(-1, channels, -1)).view(images.shape)

@@ -190,7 +190,7 @@ class Share:
     def batches(self, size: int, generator: torch.Generator) -> Iterator[Batch]:
         """Yield one shuffled, augmented epoch."""
         order = self.rows[torch.randperm(len(self), generator=generator)]
-        for rows in order.to(self.images.device).split(size):
+        for rows in order.to(self.images.device, non_blocking=True).split(size):
             images = as_pixels(self.images.index_select(0, rows))
             yield self.augment(images, generator) if self.augment else images, self.labels[rows]
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fedml_filterfl import seeds
 from fedml_filterfl.defenses.base import Network, Setup
+from fedml_filterfl.defenses.probe import images_per_pass
 
 NOISE_SIZE = 100
 
@@ -19,10 +20,10 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 
 def classes_per_pass(setup: Setup, images_per_class: int) -> int:
     """Return how many classes to push through a model at once, which bounds the memory used."""
-    images = 1024 if setup.device.type == "cuda" else 128
-    return max(1, images // images_per_class)
+    return max(1, images_per_pass(setup.device) // images_per_class)
 
 
+@torch.enable_grad()
 def generate(
     setup: Setup,
     loss: Loss,
@@ -32,6 +33,7 @@ def generate(
     rate: float,
     images_per_class: int = 1,
     fresh_noise: bool = False,
+    grid: int | None = None,
 ) -> Tensor:
     """Train a new generator to lower ``loss``; return its image, in [−1, 1], for each class.
 
@@ -43,9 +45,10 @@ def generate(
         rate: Adam's learning rate.
         images_per_class: how many images ``loss`` builds from one output.
         fresh_noise: draw new noise for every step, in place of one fixed draw.
+        grid: draw only so many points a side and interpolate, which gives smooth images.
     """
-    with seeds.global_randomness(generator):
-        network = _generator_network(setup).to(setup.device)
+    initial = torch.Generator().manual_seed(seeds.draw_seed(generator))
+    network = _generator_network(setup, grid, initial).to(setup.device)
     optimizer = torch.optim.Adam(network.parameters(), rate, betas=(0.5, 0.999), fused=True)
     labels = torch.arange(setup.classes, device=setup.device)
     chunk = classes_per_pass(setup, images_per_class)
@@ -70,6 +73,7 @@ def generate(
         return network(inputs)
 
 
+@torch.enable_grad()
 def gradient(function: Callable[..., Tensor], at: Tensor) -> Tensor:
     """Return the gradient of the sum of ``function``, with zeros where it overflows."""
     at = at.detach().requires_grad_()
@@ -92,15 +96,23 @@ def knowledge_objective(previous: Network, mean_upload: Network, gamma: float) -
     )
 
 
-def _generator_network(setup: Setup) -> nn.Module:
-    channels, height, width = setup.shape
+def _generator_network(setup: Setup, grid: int | None, generator: torch.Generator) -> nn.Module:
+    def linear(inputs: int, outputs: int) -> nn.Module:
+        """Initialise as PyTorch does, but without its global generator."""
+        layer = nn.utils.skip_init(nn.Linear, inputs, outputs)
+        for parameter in layer.parameters():
+            nn.init.uniform_(parameter, -(inputs**-0.5), inputs**-0.5, generator)
+        return layer
+
+    channels, height, width = (setup.shape[0], grid, grid) if grid else setup.shape
     return nn.Sequential(
-        nn.Linear(NOISE_SIZE + setup.classes, 256),
+        linear(NOISE_SIZE + setup.classes, 256),
         nn.LeakyReLU(0.2),
-        nn.Linear(256, 512),
+        linear(256, 512),
         nn.BatchNorm1d(512, track_running_stats=False),
         nn.LeakyReLU(0.2),
-        nn.Linear(512, channels * height * width),
+        linear(512, channels * height * width),
         nn.Tanh(),
-        nn.Unflatten(1, setup.shape),
+        nn.Unflatten(1, (channels, height, width)),
+        nn.Upsample(setup.shape[1:], mode="bilinear") if grid else nn.Identity(),
     )

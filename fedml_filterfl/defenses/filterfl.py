@@ -7,31 +7,26 @@ from an honest client's skewed labels, so triggers are found and judged by the *
 ``probe.py``, sharpened against each upload, and remembered. docs/filterfl.md lists each departure.
 """
 
+import math
+from collections.abc import Sequence
+
 import torch
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
 
-from fedml_filterfl.component import Options
-from fedml_filterfl.defenses import cgan
-from fedml_filterfl.defenses.base import Decision, Defense, Network, Round, Setup, Verdict
-from fedml_filterfl.defenses.probe import Probe, objective, picture, project, sharpen
+from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict
+from fedml_filterfl.defenses.judge import Bench
+from fedml_filterfl.defenses.probe import picture
+from fedml_filterfl.defenses.records import Ledger, Strikes, Suspects
+from fedml_filterfl.defenses.recovery import Recovery, RecoverySettings, recover
 from fedml_filterfl.errors import InputError
-from fedml_filterfl.models.base import denormalise
 from fedml_filterfl.registry import register_defense
 from fedml_filterfl.settings.types import Fraction
-from fedml_filterfl.updates import State, to_device, weighted_mean
+from fedml_filterfl.updates import State, Weights, nest, to_device, unnest, weighted_mean
 
-
-def score_triggers(responses: Tensor, classes: Tensor, quantile: float) -> Tensor:
-    """Return each upload's score for each trigger, from E shaped (uploads, triggers, classes).
-
-    The score is the push towards the trigger's class, in units of a typical upload's whole new
-    response. A real trigger is dormant in honest models, so only its owners score high.
-    """
-    # Between two uploads, interpolating would let an attacker set its own reference.
-    interpolation = "linear" if len(responses) > 2 else "lower"
-    reference = responses.norm(dim=2).nanquantile(quantile, dim=0, interpolation=interpolation)
-    return responses[:, torch.arange(len(classes)), classes] / (reference + 0.02)
+SMALLEST_PANEL, LARGEST_PANEL = 3, 10
+WORTH_KEEPING, BEYOND_DOUBT = 0.46, 2
+"""Scores as multiples of the threshold."""
 
 
 @register_defense("filterfl")
@@ -40,31 +35,19 @@ class FilterFL(Defense):
 
     role = "filters"
 
-    class Settings(Options):
+    class Settings(RecoverySettings):
         threshold: PositiveFloat = 5.0
         """Exclude an upload whose best score is above this."""
         quantile: Fraction = 0.4
-        """The quantile of the uploads' responses that a score is measured against."""
-        e1: NonNegativeInt = 12
-        """Training steps of CGAN-1."""
-        e2: NonNegativeInt = 15
-        """Training steps of CGAN-2."""
-        gamma1: Fraction = 0.75
-        """γ₁ of the paper's Equation 2."""
-        generator_rate: PositiveFloat = 3e-3
-        """Adam's learning rate for both generators."""
-        radius: PositiveFloat = 3.0
-        """Largest L2 norm of a trigger, with pixels in [0, 1]."""
-        penalty: NonNegativeFloat = 0.5
-        """Weight of the demand that a trigger leave the previous model alone."""
-        sharpen_classes: PositiveInt = 2
-        """Classes whose triggers are sharpened against each upload."""
-        sharpen_steps: NonNegativeInt = 8
-        """Ascent steps of that sharpening."""
-        samples: PositiveInt = 10
-        """Most generated samples that a trigger is tried on, so that cost is linear in classes."""
+        """The quantile of the uploads' responses that counts as typical."""
         memory: NonNegativeInt = 12
         """Triggers kept for later rounds."""
+        strikes: bool = True
+        """Add up the evidence against each client, and keep it out while that is high."""
+        take_back: bool = True
+        """Undo the doubtful updates of a client that is later caught beyond doubt."""
+        least_share: Fraction = 0.5
+        """Shorten the step if less than this share of the uploads is accepted."""
 
     settings: Settings
     evidence: Tensor
@@ -74,129 +57,107 @@ class FilterFL(Defense):
         super().__init__(settings, setup)
         if setup.clients_per_round < 2:
             raise InputError("filterfl compares uploads, so client_num_per_round must be 2 or more")
-        self.load_state_dict(
-            {
-                "triggers": torch.empty(0, *setup.shape),
-                "classes": torch.empty(0, dtype=torch.long),
-                "priority": torch.empty(0),
-            }
-        )
+        self.load_state_dict(vars(Suspects.none(setup.shape)) | {"migrated": torch.tensor(False)})
 
     def state_dict(self) -> State:
-        """Return the remembered triggers."""
-        return dict(self._memory)
+        """Return the remembered triggers, the strikes and the ledger."""
+        state = vars(self._suspects) | {"migrated": torch.tensor(self._migrated)}
+        state |= nest("strikes", self._strikes.state_dict())
+        return state | nest("ledger", self._ledger.state_dict())
 
     def load_state_dict(self, state: State) -> None:
-        """Restore the remembered triggers."""
-        self._memory = to_device(state, self.setup.device)
+        """Restore them. A state of release 0.1 holds only triggers, classes and priorities."""
+        state = {
+            "finders": torch.full_like(state["classes"], -1),
+            "units": torch.full_like(state["priority"], torch.nan),
+            "migrated": torch.tensor(True),
+        } | state
+        fields = {name: state[name] for name in Suspects.__dataclass_fields__}
+        self._suspects = Suspects(**to_device(fields, self.setup.device))
+        self._strikes = Strikes(unnest("strikes", state))
+        self._ledger = Ledger(unnest("ledger", state))
+        self._migrated = bool(state["migrated"])
+
+    def cautions(self) -> list[str]:
+        """Report a run that two releases have judged."""
+        return ["The first rounds were judged by the 'filterfl' of release 0.1."] * self._migrated
 
     def aggregate(self, round: Round) -> Verdict:
         """Extract knowledge, filter triggers from it, and exclude the uploads that answer one."""
-        settings, setup = self.settings, self.setup
-        previous = setup.network(round.previous)
-        mean_upload = setup.network(weighted_mean(round.uploads, [1] * len(round.uploads)))
-        samples = self._extract_knowledge(previous, mean_upload, round.generator)
+        found = recover(self.settings, self.setup, round.previous, round.uploads, round.generator)
+        decisions = self._judge(round, found)
+        pictures = {"Generated samples": (found.samples, torch.arange(self.setup.classes))}
+        if len(kept := self._suspects.triggers):
+            pictures["Recovered triggers"] = (picture(kept), self._suspects.classes)
+        return Verdict(self._combine(round, found, decisions), decisions, pictures)
 
-        chosen = samples[
-            torch.randperm(len(samples), generator=round.generator)[: settings.samples]
-        ]
-        chunk = cgan.classes_per_pass(setup, len(chosen))
-        old, mean, *uploads = (
-            Probe(network, chosen, chunk)
-            for network in (previous, mean_upload, *map(setup.network, round.uploads))
-        )
-        triggers, classes = self._filter_triggers(old, mean, uploads, round.generator)
+    @torch.no_grad()
+    def _judge(self, round: Round, found: Recovery) -> list[Decision]:
+        """Step 3: give each upload its best score, on its own trigger or a remembered one."""
+        settings, count = self.settings, len(round.uploads)
+        self.evidence = found.triggers
+        if count == 1:
+            return [Decision(None, True, reason="no other upload to compare it with")]
+        clients = torch.tensor(round.clients, device=self.setup.device)
+        bench = Bench(found.old, found.uploads, self._panel(round), settings.quantile)
+        own = bench.test_own(found.triggers, found.classes, clients)
+        kept = self._suspects.joined(own, WORTH_KEEPING * settings.threshold, settings.memory)
+        table = own.priority[:, None]
+        if len(kept.classes):
+            recalled, kept = bench.test_remembered(kept, self._beyond_doubt(kept))
+            independent = clients[:, None] != kept.finders
+            table = torch.cat([table, recalled.where(independent, -torch.inf)], 1)
+        self._suspects = kept
 
-        triggers = torch.cat([self._memory["triggers"], triggers])
-        classes = torch.cat([self._memory["classes"], classes])
-        scores = score_triggers(_new_responses(old, uploads, triggers), classes, settings.quantile)
-        self._remember(triggers, classes, scores.nan_to_num(0, 0, 0).amax(0))
-        self.evidence = triggers[scores.argmax(1)]
-        decisions = [self._decide(row, classes.cpu()) for row in scores.cpu()]
-        if len(decisions) == 1:
-            decisions = [Decision(None, True, reason="no other upload to compare it with")]
+        scores, columns = table.max(1)
+        rows = torch.arange(count, device=clients.device).where(columns == 0, count + columns - 1)
+        self.evidence = torch.cat([own.triggers, kept.triggers])[rows]
+        accused = torch.cat([own.classes, kept.classes])[rows]
+        return list(map(self._decide, round.clients, scores.tolist(), accused.tolist()))
 
-        pictures = {"Generated samples": (samples, torch.arange(setup.classes))}
-        if len(kept := self._memory["triggers"]):
-            pictures["Recovered triggers"] = (picture(kept), self._memory["classes"])
-        return Verdict(round.average(decisions), decisions, pictures)
+    def _beyond_doubt(self, suspects: Suspects) -> Tensor:
+        return suspects.priority > BEYOND_DOUBT * self.settings.threshold
 
-    def _extract_knowledge(
-        self, previous: Network, mean_upload: Network, generator: torch.Generator
-    ) -> Tensor:
-        """Step 1: one sample for each class, from CGAN-1 and Equation 2."""
-        settings, model = self.settings, self.setup.model
-        loss = cgan.knowledge_objective(previous, mean_upload, settings.gamma1)
-        outputs = cgan.generate(
-            self.setup,
-            lambda outputs, classes: loss(denormalise(model, outputs), classes),
-            generator,
-            steps=settings.e1,
-            rate=settings.generator_rate,
-        )
-        return denormalise(model, outputs).clamp(0, 1)
+    def _panel(self, round: Round) -> list[int]:
+        """Draw the places of the uploads that serve as references. Barred clients come last."""
+        barred = [self._strikes.bars(client) for client in round.clients]
+        order = torch.randperm(len(barred), generator=round.generator).tolist()
+        size = min(max(barred.count(False), SMALLEST_PANEL), LARGEST_PANEL)
+        return sorted(order, key=barred.__getitem__)[:size]
 
-    def _filter_triggers(
-        self, old: Probe, mean: Probe, uploads: list[Probe], generator: torch.Generator
-    ) -> tuple[Tensor, Tensor]:
-        """Step 2: CGAN-2 gives a trigger for each class; return one sharpened for each upload."""
-        settings = self.settings
-
-        def loss(outputs: Tensor, classes: Tensor) -> Tensor:
-            triggers = project(outputs, settings.radius)
-            # Averaging has diluted one attacker's response by the number of uploads.
-            return -objective(
-                mean(triggers), old(triggers), classes, settings.penalty, len(uploads)
-            )
-
-        outputs = cgan.generate(
-            self.setup,
-            loss,
-            generator,
-            steps=settings.e2,
-            rate=settings.generator_rate,
-            images_per_class=min(settings.samples, self.setup.classes),
-        )
-        starts = project(outputs, settings.radius)
-        pushes = _new_responses(old, uploads, starts).diagonal(dim1=1, dim2=2)
-        candidates = pushes.topk(min(settings.sharpen_classes, len(starts))).indices
-        found = []
-        for upload, classes in zip(uploads, candidates, strict=True):
-            triggers, values = sharpen(
-                upload,
-                old,
-                starts[classes],
-                classes,
-                steps=settings.sharpen_steps,
-                radius=settings.radius,
-                penalty=settings.penalty,
-            )
-            found.append((triggers[values.argmax()], classes[values.argmax()]))
-        return torch.stack([t for t, _ in found]), torch.stack([c for _, c in found])
-
-    def _decide(self, scores: Tensor, classes: Tensor) -> Decision:
-        """Step 3, for one upload."""
-        if not scores.isfinite().all():
+    def _decide(self, client: int, score: float, suspect: int) -> Decision:
+        if not math.isfinite(score):
             return Decision(None, True, reason="its outputs are not finite")
-        score, suspect = float(scores.max()), int(classes[scores.argmax()])
-        excluded = score > self.settings.threshold
-        return Decision(score, excluded, suspect, "answers a recovered trigger" if excluded else "")
+        if self.settings.strikes:
+            self._strikes.add(client, score / self.settings.threshold)
+        if score > self.settings.threshold:
+            return Decision(score, True, suspect, "answers a recovered trigger")
+        barred = self._strikes.bars(client)
+        return Decision(score, barred, suspect, "its earlier uploads answered triggers" * barred)
 
-    def _remember(self, triggers: Tensor, classes: Tensor, best_scores: Tensor) -> None:
-        """Keep the triggers with the best recent scores over the threshold. Old ones come first."""
-        priority = best_scores.where(best_scores > self.settings.threshold, 0)
-        faded = 0.97 * self._memory["priority"]
-        priority[: len(faded)] = priority[: len(faded)].maximum(faded)
-        kept = priority.argsort(descending=True, stable=True)[: self.settings.memory]
-        kept = kept[priority[kept] > 0]
-        self._memory = {
-            "triggers": triggers[kept],
-            "classes": classes[kept],
-            "priority": priority[kept],
-        }
+    def _combine(self, round: Round, found: Recovery, decisions: Sequence[Decision]) -> Weights:
+        """Average the accepted uploads, and take back what newly caught clients got in before."""
+        settings, layout = self.settings, round.layout
+        shares = [0 if d.excluded else s for d, s in zip(decisions, round.shares, strict=True)]
+        # One poisoned upload that is missed and averaged alone would plant its backdoor at once.
+        total = max(sum(shares), settings.least_share * sum(round.shares))
+        weights = dict(round.previous)
+        if any(shares):
+            weights = weighted_mean([weights, *round.uploads], [total - sum(shares), *shares])
+        if not settings.take_back:
+            return weights
 
-
-@torch.no_grad()
-def _new_responses(old: Probe, uploads: list[Probe], triggers: Tensor) -> Tensor:
-    """Return E, shaped (uploads, triggers, classes)."""
-    return torch.stack([upload(triggers).mean(1) for upload in uploads]) - old(triggers).mean(1)
+        sure = BEYOND_DOUBT * settings.threshold
+        caught = {c for c, d in zip(round.clients, decisions, strict=True) if (d.score or 0) > sure}
+        if steps := self._ledger.take(round.number, caught):
+            parameters = layout.flatten(weights)
+            for step in steps:
+                parameters -= step.to(parameters)
+            weights |= layout.unflatten(parameters, weights)
+        # An attacker that has not yet learned its trigger still leans towards the target.
+        targets = self._suspects.classes[self._beyond_doubt(self._suspects)].tolist()
+        for place, share in enumerate(shares):
+            if share and targets and int(found.uploads[place].bias(found.old).argmax()) in targets:
+                update = layout.flatten(round.uploads[place]) - layout.flatten(round.previous)
+                self._ledger.add(round.number, round.clients[place], share / total * update)
+        return weights

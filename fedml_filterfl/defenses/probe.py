@@ -9,30 +9,69 @@ The first difference removes a model's bias towards its own classes, the second 
 knew. What is left is what the upload has newly learned about the trigger.
 """
 
+import copy
+from collections.abc import Sequence
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedml_filterfl.defenses.base import Network
-from fedml_filterfl.defenses.cgan import gradient
+from fedml_filterfl.models.base import first_order
+from fedml_filterfl.threads import side_by_side
+from fedml_filterfl.updates import Weights
+
+
+def frozen(model: nn.Module, weights: Weights) -> Network:
+    """Return a new network like ``model``, in eval mode, on the tensors of ``weights``."""
+    stand_ins = {}
+    for name, own in model.state_dict(keep_vars=True).items():
+        given = weights[name].detach()
+        if (given.device, given.stride()) != (own.device, own.stride()):
+            given = torch.empty_like(own).copy_(given)
+        stand_ins[id(own)] = nn.Parameter(given, False) if isinstance(own, nn.Parameter) else given
+    return first_order(copy.deepcopy(model, stand_ins).eval())
+
+
+def images_per_pass(device: torch.device) -> int:
+    """Return how many images to push through a model at once, which bounds the memory used."""
+    return 1024 if device.type == "cuda" else 128
+
+
+def centred(logits: Tensor) -> Tensor:
+    """Subtract the mean over the classes."""
+    return logits - logits.mean(-1, keepdim=True)
 
 
 class Probe:
     """One model's response R to triggers added to fixed samples."""
 
-    def __init__(self, network: Network, samples: Tensor, chunk: int) -> None:
-        self._network, self._samples, self._chunk = network, samples, chunk
+    def __init__(self, network: Network, samples: Tensor) -> None:
+        self._network, self.samples = network, samples
         with torch.no_grad():
-            self._at_rest = network(samples)
+            self.at_rest = centred(network(samples))
 
-    def __call__(self, triggers: Tensor) -> Tensor:
-        """Return R, shaped (triggers, samples, classes)."""
-        return torch.cat([self._respond(part) for part in triggers.split(self._chunk)])
+    def __call__(self, triggers: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        """Return R on some ``rows`` of the samples, shaped (triggers, samples, classes)."""
+        samples = self.samples[rows]
+        chunk = max(1, images_per_pass(samples.device) // len(samples))
+        logits = [self._answer(samples + part[:, None]) for part in triggers.split(chunk)]
+        return centred(torch.cat(logits)) - self.at_rest[rows]
 
-    def _respond(self, triggers: Tensor) -> Tensor:
-        images = self._samples + triggers[:, None]
-        images = images + (images.clamp(0, 1) - images).detach()  # the gradient ignores the clip
-        change = self._network(images.flatten(0, 1)).unflatten(0, images.shape[:2]) - self._at_rest
-        return change - change.mean(2, keepdim=True)
+    def bias(self, old: "Probe") -> Tensor:
+        """Return how much more than ``old`` it favours each class, on the plain samples."""
+        return (self.at_rest - old.at_rest).mean(0)
+
+    def _answer(self, images: Tensor) -> Tensor:
+        images.detach().clamp_(0, 1)  # the gradient ignores the clip
+        return self._network(images.flatten(0, 1)).unflatten(0, images.shape[:2])
+
+
+def mean_responses(
+    probes: Sequence[Probe], triggers: Tensor, rows: Tensor | slice = slice(None)
+) -> Tensor:
+    """Return R's mean over the samples, shaped (probes, triggers, classes)."""
+    respond = torch.no_grad()(lambda probe: probe(triggers, rows).mean(1))
+    return torch.stack(side_by_side(respond, probes, triggers.device))
 
 
 def objective(
@@ -46,42 +85,6 @@ def objective(
     return gain * new - penalty * (old_response.square().sum(2).mean(1) + 0.01).sqrt()
 
 
-def project(triggers: Tensor, radius: float) -> Tensor:
-    """Shrink each trigger to an L2 norm of at most ``radius``."""
-    return triggers * (radius / _norms(triggers).clamp(min=radius))
-
-
-def sharpen(
-    upload: Probe,
-    previous: Probe,
-    triggers: Tensor,
-    classes: Tensor,
-    *,
-    steps: int,
-    radius: float,
-    penalty: float,
-) -> tuple[Tensor, Tensor]:
-    """Climb J against one upload in pixel space; return the triggers and their J."""
-
-    def value(candidates: Tensor) -> Tensor:
-        return objective(upload(candidates), previous(candidates), classes, penalty)
-
-    velocity = torch.zeros_like(triggers)
-    for length in torch.linspace(0.3 * radius, 0.06 * radius, steps).tolist():
-        velocity = 0.6 * velocity + _unit(gradient(value, triggers))
-        triggers = project(triggers + length * _unit(velocity), radius)
-    with torch.no_grad():
-        return triggers, value(triggers)
-
-
 def picture(triggers: Tensor) -> Tensor:
     """Return triggers as images: grey is no change, and each is stretched to full contrast."""
     return 0.5 + triggers / (2 * triggers.abs().amax((1, 2, 3), keepdim=True).clamp(min=1e-12))
-
-
-def _norms(images: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(images, dim=(1, 2, 3), keepdim=True)
-
-
-def _unit(images: Tensor) -> Tensor:
-    return images / _norms(images).clamp(min=1e-12)

@@ -20,7 +20,7 @@ class CNN(nn.Sequential):
         """Return the logits. See ``base.first_order`` for ``fused``."""
         if not (fused and images.is_cpu) or torch.is_autocast_enabled("cpu"):
             return super().forward(images)
-        from fedml_filterfl.models.pooled import convolve_and_pool
+        from fedml_filterfl.pooled import convolve_and_pool
 
         features = convolve_and_pool(convolve_and_pool(images, self.conv1), self.conv2)
         for layer in list(self)[6:]:

@@ -46,6 +46,8 @@ class TrainArgs(Options):
     """SGD momentum."""
     weight_decay: NonNegativeFloat = 0.0005
     """L2 penalty of the local optimiser."""
+    mixed_precision: Annotated[Literal["bfloat16"] | None, AnyCase] = None
+    """`bfloat16` for local training on hardware that has it. Defenses and tests stay in float32."""
 
 
 class ValidationArgs(Options):

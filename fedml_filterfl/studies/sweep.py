@@ -18,6 +18,7 @@ from joblib import cpu_count
 from rich.console import Console
 
 from fedml_filterfl.errors import InputError
+from fedml_filterfl.faults import interrupt_on_sigterm
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.progress import percent
 from fedml_filterfl.settings import files
@@ -107,6 +108,7 @@ def _work(values: dict[str, Any], log: Path, threads: int) -> None:
         os.dup2(file.fileno(), sys.stdout.fileno())
         os.dup2(file.fileno(), sys.stderr.fileno())
     threading.Thread(target=_stop_with_parent, daemon=True).start()
+    interrupt_on_sigterm()
     torch.set_num_threads(threads)
     try:
         # Waits for another shard that is doing the same pretraining, or a run still stopping.

@@ -25,6 +25,7 @@ QUICK = SMALL_BUDGETS | {
 }
 QUICK_ATTACKS = {
     "a3fl_passes": 1,
+    "adaptive_refresh": 100,
     "f3ba_passes": 1,
     "iba_width": 2,
     "iba_first_passes": 1,
@@ -35,20 +36,48 @@ QUICK_ATTACKS = {
 
 
 @cache
-def task():
-    return load_task(tiny_config(**QUICK).settings)
+def task(using_gpu=False):
+    return load_task(tiny_config(**QUICK, using_gpu=using_gpu).settings)
 
 
 def play(**values):
     """Return the server after two rounds, and what it recorded for each."""
-    experiment = Experiment.build(tiny_config(**QUICK | QUICK_ATTACKS | values), task())
+    config = tiny_config(**QUICK | QUICK_ATTACKS | values)
+    experiment = Experiment.build(config, task(config.settings.using_gpu))
     recorder = Mock()
     server = Server(
-        experiment.config.settings, task(), experiment.defense, experiment.adversary, recorder
+        config.settings, experiment.task, experiment.defense, experiment.adversary, recorder
     )
     for _ in range(2):
         play_round(experiment, server)
     return server, [call.args for call in recorder.record.call_args_list]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("precision", [None, "bfloat16"])
+@pytest.mark.parametrize(
+    ("name", "attack"),
+    [(name, "badnets") for name in built_in(DEFENSES)]
+    + [("filterfl", a) for a in built_in(ATTACKS)],
+)
+def test_everything_runs_on_a_gpu(name, attack, precision):
+    values = {"defense_type": name, "attack_type": attack, "mixed_precision": precision}
+    server, _ = play(using_gpu=True, defense_device="cuda", **values)
+    assert all(tensor.is_cuda and tensor.isfinite().all() for tensor in server.weights.values())
+
+
+@pytest.mark.parametrize("attack", built_in(ATTACKS))
+def test_mixed_precision_is_close_to_float32(attack):
+    exact, mixed = (
+        torch.cat(
+            [
+                tensor.flatten()
+                for tensor in play(attack_type=attack, mixed_precision=p)[0].weights.values()
+            ]
+        )
+        for p in (None, "bfloat16")
+    )
+    assert 0 < (mixed - exact).norm() < 0.1 * exact.norm()
 
 
 @pytest.mark.parametrize("attack", built_in(ATTACKS))

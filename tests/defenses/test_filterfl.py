@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedml_filterfl import InputError, load_config, run
-from fedml_filterfl.defenses.filterfl import score_triggers
-from fedml_filterfl.defenses.probe import Probe, objective, project, sharpen
+from fedml_filterfl.defenses.probe import Probe, frozen, objective
+from fedml_filterfl.defenses.scoring import Reference, upload_sizes
+from fedml_filterfl.defenses.search import Search, project
 from tests.support import first_round, tiny_experiment
 
 SEEDS = st.integers(0, 2**31).map(lambda seed: torch.Generator().manual_seed(seed))
@@ -20,7 +21,7 @@ def linear(matrix, bias=0.0):
 
 def test_response_by_hand():
     samples = torch.tensor([[0.0, 0.0], [0.9, 0.0]]).view(2, 1, 1, 2)
-    probe = Probe(linear(torch.eye(2)), samples, 1)
+    probe = Probe(linear(torch.eye(2)), samples)
     # The second sample is clipped at 1, so it moves by 0.1 and not 0.4; then logits are centred.
     expected = torch.tensor([[[0.2, -0.2], [0.05, -0.05]]])
     torch.testing.assert_close(probe(torch.tensor([0.4, 0.0]).view(1, 1, 1, 2)), expected)
@@ -32,12 +33,28 @@ def test_objective_by_hand():
     assert float(value) == pytest.approx(2 * 1.5 - 0.5 * math.sqrt(1.01))
 
 
-def test_scores_by_hand():
-    responses = torch.tensor([[0.0, 1], [0, -2], [3, 4], [-6, 8]])[:, None]  # norms 1, 2, 5, 10
-    scores = score_triggers(responses, torch.tensor([1]), 0.4)
-    torch.testing.assert_close(scores[:, 0], torch.tensor([1.0, -2, 4, 8]) / (2.6 + 0.02))
-    pair = score_triggers(responses[[0, 3]], torch.tensor([1]), 0.4)
-    torch.testing.assert_close(pair[:, 0], torch.tensor([1.0, 8]) / 1.02)
+def test_units_by_hand():
+    # Norms 1, 2, 5 and 10, and one upload left out. The quantile is 2.6, so 10 is not ordinary.
+    responses = torch.tensor([[0.0, 1], [0, -2], [3, 4], [-6, 8], [math.nan] * 2])[:, None]
+    reference = Reference.of(responses, torch.tensor([[-2.0, 2]]), torch.tensor([1]), 0.4)
+    fitted = math.sqrt((1 + 4 + 16) / 3) + 0.4 * 2.6 + 0.3 * 2 + 0.02
+    assert float(reference.fitted_unit()) == pytest.approx(fitted)
+    assert float(reference.independent_unit()) == pytest.approx(0.5 * 2 + 0.04 * 2.6 + 2 + 0.05)
+
+
+def test_one_honest_reference_outweighs_eight_poisoned_ones():
+    responses = torch.tensor([[0.1, -0.1]] + [[-9.0, 9]] * 8)[:, None]
+    reference = Reference.of(responses, torch.zeros(1, 2), torch.tensor([1]), 0.4)
+    assert 9 / float(reference.fitted_unit()) > 25
+
+
+@given(SEEDS)
+def test_a_bias_adds_nothing_to_an_uploads_size(generator):
+    changes, bias = (
+        torch.rand(4, 5, 3, generator=generator),
+        torch.rand(4, 1, 3, generator=generator),
+    )
+    torch.testing.assert_close(upload_sizes(changes + bias), upload_sizes(changes))
 
 
 @given(SEEDS)
@@ -46,7 +63,7 @@ def test_a_models_bias_towards_its_own_classes_does_not_show(generator):
         torch.rand(shape, generator=generator)
         for shape in ((4, 3), (3,), (5, 1, 2, 2), (3, 1, 2, 2))
     )
-    plain, skewed = Probe(linear(matrix), samples, 8), Probe(linear(matrix, 9 * bias), samples, 2)
+    plain, skewed = Probe(linear(matrix), samples), Probe(linear(matrix, 9 * bias), samples)
     torch.testing.assert_close(plain(triggers), skewed(triggers))
 
 
@@ -58,14 +75,25 @@ def test_projection_shortens_only_what_is_too_long(generator, radius):
     assert (torch.cosine_similarity(projected.flatten(1), triggers.flatten(1)) > 0.999).all()
 
 
-def test_sharpening_finds_the_pixel_that_a_model_has_learned():
-    planted = torch.zeros(9, 2)
-    planted[4, 1] = 5
-    samples = torch.zeros(2, 1, 3, 3)
-    upload, previous = (Probe(linear(m), samples, 8) for m in (planted, torch.zeros(9, 2)))
-    start = torch.zeros(1, 1, 3, 3)
-    found, _ = sharpen(upload, previous, start, torch.tensor([1]), steps=8, radius=1, penalty=0.5)
-    torch.testing.assert_close(found.flatten(), torch.eye(9)[4])
+def test_the_search_finds_the_pixel_and_the_class_that_each_upload_has_learned():
+    planted = torch.zeros(3, 9, 4)
+    planted[1, 4, 1] = planted[2, 7, 3] = 5
+    old, *uploads = (Probe(linear(matrix), torch.zeros(2, 1, 3, 3)) for matrix in planted)
+    starts, classes = torch.zeros(2, 4, 1, 3, 3), torch.arange(4).expand(2, 4)
+    found, chosen = Search(old, uploads, 1, 0.5).best(starts, classes, 2, 8)
+    torch.testing.assert_close(found.flatten(1), torch.eye(9)[[4, 7]])
+    assert chosen.tolist() == [1, 3]
+
+
+def test_a_frozen_network_equals_the_loaded_model_and_leaves_it_alone():
+    experiment = tiny_experiment()
+    model, round = experiment.task.model, first_round(experiment)
+    images = torch.rand(3, *experiment.task.shape)
+    logits = frozen(model, {k: t.contiguous() for k, t in round.uploads[0].items()})(images)
+    torch.testing.assert_close(model.state_dict(), round.previous, rtol=0, atol=0)
+    model.load_state_dict(round.uploads[0])
+    assert not logits.requires_grad
+    torch.testing.assert_close(logits, model.eval()(images))
 
 
 def test_memory_is_bounded_and_restored():
@@ -76,6 +104,20 @@ def test_memory_is_bounded_and_restored():
     twin.defense.load_state_dict(experiment.defense.state_dict())
     verdicts = [e.defense.aggregate(first_round(e)) for e in (experiment, twin)]
     assert verdicts[0].decisions == verdicts[1].decisions
+
+
+def test_a_state_of_release_0_1_keeps_its_triggers_and_gets_a_caution():
+    experiment = tiny_experiment(defense_type="filterfl")
+    defense, trigger = experiment.defense, torch.rand(1, *experiment.task.shape)
+    assert not defense.cautions()
+    defense.load_state_dict(
+        {"triggers": trigger, "classes": torch.tensor([1]), "priority": torch.tensor([30.0])}
+    )
+    decisions = defense.aggregate(first_round(experiment)).decisions
+    assert all(decision.score is not None for decision in decisions)
+    assert torch.equal(defense.state_dict()["triggers"][:1], trigger)
+    defense.load_state_dict(defense.state_dict())
+    assert "release 0.1" in defense.cautions()[0]
 
 
 def test_an_upload_that_overflows_is_excluded_and_spares_the_others():

@@ -1,0 +1,59 @@
+"""FilterFL's Step 3: testing each upload on its own trigger, and then on every remembered one."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fedml_filterfl.defenses.probe import Probe, mean_responses
+from fedml_filterfl.defenses.records import Suspects
+from fedml_filterfl.defenses.scoring import Reference, allowances, pushes, upload_sizes
+
+CAUTION = 1.4
+"""Multiplies a new trigger's unit, which rests on one round's uploads."""
+MOST_RISE_SURE, MOST_RISE_UNSURE = 1.3, 8
+"""How far over its past a round can put a trigger's unit, since the whole panel may be poisoned."""
+NEWS = 0.25
+"""The weight of one round in that unit."""
+
+
+class Bench:
+    """A round's uploads, ready to be tested. Those at the places ``panel`` serve as references."""
+
+    def __init__(
+        self, old: Probe, uploads: Sequence[Probe], panel: Sequence[int], quantile: float
+    ) -> None:
+        self._old, self._uploads, self._panel, self._quantile = old, uploads, list(panel), quantile
+        sizes = upload_sizes(torch.stack([upload.at_rest for upload in uploads]) - old.at_rest)
+        moved = sizes.where(sizes > 0, torch.nan)[self._panel]
+        self._typical = moved.nanmedian().nan_to_num(1)
+        self._to_typical = (self._typical / moved)[:, None, None]
+        self._allowances = allowances(sizes, self._typical)
+
+    def test_own(self, triggers: Tensor, classes: Tensor, clients: Tensor) -> Suspects:
+        """Return each upload's own trigger, with its score as the priority."""
+        uploads, panel = self._uploads, self._panel
+        responses = mean_responses([self._old, *(uploads[place] for place in panel)], triggers)
+        old, others = responses[0], responses[1:] - responses[0]
+        others[range(len(panel)), panel] = torch.nan  # nobody is their own reference
+        reference = Reference.of(others * self._to_typical, old, classes, self._quantile)
+        own = torch.cat([upload(t[None]) for upload, t in zip(uploads, triggers, strict=True)])
+        scores = pushes(own.mean(1) - old, classes) / self._allowances / reference.fitted_unit()
+        units = CAUTION * reference.independent_unit() / self._typical
+        return Suspects(triggers, classes, scores, clients, units)
+
+    def test_remembered(self, suspects: Suspects, sure: Tensor) -> tuple[Tensor, Suspects]:
+        """Return scores shaped (uploads, triggers), and the triggers as they go on.
+
+        ``sure`` marks the triggers that are beyond doubt.
+        """
+        responses = mean_responses([self._old, *self._uploads], suspects.triggers)
+        old, new = responses[0], responses[1:] - responses[0]
+        panel = new[self._panel] * self._to_typical
+        reference = Reference.of(panel, old, suspects.classes, self._quantile)
+        now = reference.independent_unit() / self._typical
+        past = suspects.units.where(suspects.units.isfinite(), now)
+        most = past * torch.where(sure, MOST_RISE_SURE, MOST_RISE_UNSURE)
+        units = past.lerp(now.minimum(most), NEWS)
+        scores = pushes(new, suspects.classes) / self._allowances[:, None] / (units * self._typical)
+        return scores, suspects.after(scores.nan_to_num(0, 0, 0).amax(0), units)

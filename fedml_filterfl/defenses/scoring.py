@@ -1,0 +1,68 @@
+"""FilterFL's score: a push towards a trigger's class, in units of what other uploads do.
+
+A real trigger is dormant in honest models, so only its owners score high. The weights in the units
+are empirical; their last terms are in logits, for responses too small to mean anything.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+OUTLIER = 3
+"""A response counts as ordinary up to this multiple of the typical one."""
+MOST_ALLOWANCE = 2
+"""The most that an upload's own size divides its scores by. An attacker can choose its size."""
+
+
+def upload_sizes(changes: Tensor) -> Tensor:
+    """Return how far each upload has moved, from its change of logits (uploads, samples, classes).
+
+    A change that is the same on all samples is only a bias, which no response shows.
+    """
+    return (changes - changes.mean(1, keepdim=True)).norm(dim=2).mean(1)
+
+
+def pushes(responses: Tensor, classes: Tensor) -> Tensor:
+    """Pick each trigger's own class from responses shaped (..., triggers, classes)."""
+    return responses[..., torch.arange(len(classes), device=classes.device), classes]
+
+
+def allowances(sizes: Tensor, typical: Tensor) -> Tensor:
+    """Return what to divide each upload's scores by: a larger update answers everything more."""
+    return (sizes / typical).nan_to_num(1).sqrt().clamp(1, MOST_ALLOWANCE)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What ordinary uploads make of each trigger."""
+
+    pushes: Tensor
+    """Their E[c], shaped (uploads, triggers); NaN where an upload is not ordinary."""
+    norm: Tensor
+    """The typical ‖E‖."""
+    known: Tensor
+    """How far the previous model takes it as a sign of its class: R(G)[c], if that is positive.
+
+    An honest client strengthens such features, so a push along one means less.
+    """
+
+    @classmethod
+    def of(cls, responses: Tensor, old: Tensor, classes: Tensor, quantile: float) -> "Reference":
+        """Read it from the panel's E, in which NaN leaves an upload out, and the mean R(G)."""
+        norms = responses.norm(dim=2)
+        # Where most uploads are poisoned, so is the quantile; one honest upload is enough here.
+        least = OUTLIER * norms.nanquantile(0, dim=0)
+        norm = norms.nanquantile(quantile, dim=0).minimum(least).nan_to_num(0)
+        ordinary = pushes(responses, classes).where(norms <= OUTLIER * norm, torch.nan)
+        return cls(ordinary, norm, pushes(old, classes).clamp(min=0))
+
+    def fitted_unit(self) -> Tensor:
+        """Return the push that scores 1 for the upload that a trigger was fitted to."""
+        spread = self.pushes.square().nanmean(0).sqrt().nan_to_num(0)
+        return spread + 0.4 * self.norm + 0.3 * self.known + 0.02
+
+    def independent_unit(self) -> Tensor:
+        """Return the push that scores 1 for any other client, for whom the test is not rigged."""
+        middle = self.pushes.abs().nanquantile(0.5, dim=0).nan_to_num(0)
+        return 0.5 * middle + 0.04 * self.norm + self.known + 0.05
