@@ -73,8 +73,8 @@ def assert_the_team_plays_as_one_worker(experiment):
     "values",
     [
         *({"attack_type": attack} for attack in built_in(ATTACKS)),
-        {"defense_type": "flip"},
-        {"ldp_epsilon": 10, "model_norm": "group"},
+        {"attack_type": "badnets", "defense_type": "flip"},
+        {"attack_type": "badnets", "ldp_epsilon": 10, "model_norm": "group"},
     ],
     ids=str,
 )
@@ -125,7 +125,7 @@ finally:
 @pytest.mark.parametrize(
     "words",
     [
-        "list",
+        "list filterfl adaptive badnets mnist resnet8 settings studies",
         "list nothing",
         "run mnist comm_rond=1 filterfl_radius=-1 attack_type=dba attack_trigger=iba",
     ],

@@ -60,7 +60,7 @@ def share(client: int | None) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class Pictures(Dataset):
-    """Works as torchvision's MNIST and CIFAR10 do: bytes in memory, and a PIL image for each item."""
+    """As torchvision's MNIST and CIFAR10: bytes in memory, and a PIL image for each item."""
 
     def __init__(self, client: int | None) -> None:
         images, labels = share(client)

@@ -1,4 +1,4 @@
-"""This package, as ``filterfl run`` runs it: on FedML's engine, with its records and checkpoints."""
+"""This package, as ``filterfl run`` runs it: on FedML's engine, with records and checkpoints."""
 
 import sys
 import tempfile

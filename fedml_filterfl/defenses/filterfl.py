@@ -57,6 +57,7 @@ class FilterFL(Defense):
         super().__init__(settings, setup)
         if setup.clients_per_round < 2:
             raise InputError("filterfl compares uploads, so client_num_per_round must be 2 or more")
+        self._sure = BEYOND_DOUBT * settings.threshold
         self.load_state_dict(vars(Suspects.none(setup.shape)) | {"migrated": torch.tensor(False)})
 
     def state_dict(self) -> State:
@@ -99,12 +100,12 @@ class FilterFL(Defense):
         if count == 1:
             return [Decision(None, True, reason="no other upload to compare it with")]
         clients = torch.tensor(round.clients, device=self.setup.device)
-        bench = Bench(found.old, found.uploads, self._panel(round), settings.quantile)
+        bench = Bench(found.old, found.uploads, self._panel(round), settings.quantile, self._sure)
         own = bench.test_own(found.triggers, found.classes, clients)
         kept = self._suspects.joined(own, WORTH_KEEPING * settings.threshold, settings.memory)
         table = own.priority[:, None]
         if len(kept.classes):
-            recalled, kept = bench.test_remembered(kept, self._beyond_doubt(kept))
+            recalled, kept = bench.test_remembered(kept)
             independent = clients[:, None] != kept.finders
             table = torch.cat([table, recalled.where(independent, -torch.inf)], 1)
         self._suspects = kept
@@ -114,9 +115,6 @@ class FilterFL(Defense):
         self.evidence = torch.cat([own.triggers, kept.triggers])[rows]
         accused = torch.cat([own.classes, kept.classes])[rows]
         return list(map(self._decide, round.clients, scores.tolist(), accused.tolist()))
-
-    def _beyond_doubt(self, suspects: Suspects) -> Tensor:
-        return suspects.priority > BEYOND_DOUBT * self.settings.threshold
 
     def _panel(self, round: Round) -> list[int]:
         """Draw the places of the uploads that serve as references. Barred clients come last."""
@@ -147,15 +145,16 @@ class FilterFL(Defense):
         if not settings.take_back:
             return weights
 
-        sure = BEYOND_DOUBT * settings.threshold
-        caught = {c for c, d in zip(round.clients, decisions, strict=True) if (d.score or 0) > sure}
+        caught = {
+            c for c, d in zip(round.clients, decisions, strict=True) if (d.score or 0) > self._sure
+        }
         if steps := self._ledger.take(round.number, caught):
             parameters = layout.flatten(weights)
             for step in steps:
                 parameters -= step.to(parameters)
             weights |= layout.unflatten(parameters, weights)
         # An attacker that has not yet learned its trigger still leans towards the target.
-        targets = self._suspects.classes[self._beyond_doubt(self._suspects)].tolist()
+        targets = self._suspects.classes[self._suspects.priority > self._sure].tolist()
         for place, share in enumerate(shares):
             if share and targets and int(found.uploads[place].bias(found.old).argmax()) in targets:
                 update = layout.flatten(round.uploads[place]) - layout.flatten(round.previous)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedml_filterfl.defenses.probe import Probe, mean_responses
 from fedml_filterfl.defenses.records import Suspects
-from fedml_filterfl.defenses.scoring import Reference, allowances, pushes, upload_sizes
+from fedml_filterfl.defenses.scoring import Reference, allowances, pushes, upload_sizes, youth
 
 CAUTION = 1.4
 """Multiplies a new trigger's unit, which rests on one round's uploads."""
@@ -18,16 +18,27 @@ NEWS = 0.25
 
 
 class Bench:
-    """A round's uploads, ready to be tested. Those at the places ``panel`` serve as references."""
+    """A round's uploads, ready to be tested.
+
+    Those at the places ``panel`` serve as references. A trigger with a priority over ``sure`` is
+    beyond doubt, and gets no allowance for the model's youth.
+    """
 
     def __init__(
-        self, old: Probe, uploads: Sequence[Probe], panel: Sequence[int], quantile: float
+        self,
+        old: Probe,
+        uploads: Sequence[Probe],
+        panel: Sequence[int],
+        quantile: float,
+        sure: float,
     ) -> None:
+        self._sure = sure
         self._old, self._uploads, self._panel, self._quantile = old, uploads, list(panel), quantile
         sizes = upload_sizes(torch.stack([upload.at_rest for upload in uploads]) - old.at_rest)
         moved = sizes.where(sizes > 0, torch.nan)[self._panel]
         self._typical = moved.nanmedian().nan_to_num(1)
         self._to_typical = (self._typical / moved)[:, None, None]
+        self._youth = youth(self._typical, old.at_rest)
         self._allowances = allowances(sizes, self._typical)
 
     def test_own(self, triggers: Tensor, classes: Tensor, clients: Tensor) -> Suspects:
@@ -38,20 +49,26 @@ class Bench:
         others[range(len(panel)), panel] = torch.nan  # nobody is their own reference
         reference = Reference.of(others * self._to_typical, old, classes, self._quantile)
         own = torch.cat([upload(t[None]) for upload, t in zip(uploads, triggers, strict=True)])
-        scores = pushes(own.mean(1) - old, classes) / self._allowances / reference.fitted_unit()
-        units = CAUTION * reference.independent_unit() / self._typical
+        scores = (
+            pushes(own.mean(1) - old, classes)
+            / self._allowances
+            / reference.fitted_unit(self._youth)
+        )
+        units = (
+            CAUTION
+            * reference.independent_unit(self._youth * (scores <= self._sure))
+            / self._typical
+        )
         return Suspects(triggers, classes, scores, clients, units)
 
-    def test_remembered(self, suspects: Suspects, sure: Tensor) -> tuple[Tensor, Suspects]:
-        """Return scores shaped (uploads, triggers), and the triggers as they go on.
-
-        ``sure`` marks the triggers that are beyond doubt.
-        """
+    def test_remembered(self, suspects: Suspects) -> tuple[Tensor, Suspects]:
+        """Return scores shaped (uploads, triggers), and the triggers as they go on."""
         responses = mean_responses([self._old, *self._uploads], suspects.triggers)
         old, new = responses[0], responses[1:] - responses[0]
         panel = new[self._panel] * self._to_typical
         reference = Reference.of(panel, old, suspects.classes, self._quantile)
-        now = reference.independent_unit() / self._typical
+        sure = suspects.priority > self._sure
+        now = reference.independent_unit(self._youth * ~sure) / self._typical
         past = suspects.units.where(suspects.units.isfinite(), now)
         most = past * torch.where(sure, MOST_RISE_SURE, MOST_RISE_UNSURE)
         units = past.lerp(now.minimum(most), NEWS)

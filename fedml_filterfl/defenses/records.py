@@ -1,4 +1,4 @@
-"""What FilterFL remembers between rounds: triggers, strikes and doubtful updates. All is bounded."""
+"""What FilterFL remembers between rounds: triggers, strikes and doubtful updates, all bounded."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -89,7 +89,7 @@ class Strikes:
 
 
 class Ledger:
-    """What accepted but doubtful uploads have added to the model, in case their client is caught."""
+    """What doubtful uploads have added to the model, in case their client is caught later."""
 
     def __init__(self, state: State | None = None) -> None:
         entries = {

@@ -11,6 +11,8 @@ from torch import Tensor
 
 OUTLIER = 3
 """A response counts as ordinary up to this multiple of the typical one."""
+SETTLED = 0.7
+"""A model is settled while a typical upload is under this multiple of its own size."""
 MOST_ALLOWANCE = 2
 """The most that an upload's own size divides its scores by. An attacker can choose its size."""
 
@@ -21,6 +23,14 @@ def upload_sizes(changes: Tensor) -> Tensor:
     A change that is the same on all samples is only a bias, which no response shows.
     """
     return (changes - changes.mean(1, keepdim=True)).norm(dim=2).mean(1)
+
+
+def youth(typical: Tensor, old: Tensor) -> Tensor:
+    """Return 0 for a settled model with the logits ``old``, and up to 1 while uploads remake it.
+
+    A young model lacks whole classes, and the honest clients who teach one resemble attackers.
+    """
+    return (typical / upload_sizes(old[None])[0] - SETTLED).nan_to_num(1).clamp(0, 1)
 
 
 def pushes(responses: Tensor, classes: Tensor) -> Tensor:
@@ -57,12 +67,12 @@ class Reference:
         ordinary = pushes(responses, classes).where(norms <= OUTLIER * norm, torch.nan)
         return cls(ordinary, norm, pushes(old, classes).clamp(min=0))
 
-    def fitted_unit(self) -> Tensor:
+    def fitted_unit(self, youth: Tensor | float = 0) -> Tensor:
         """Return the push that scores 1 for the upload that a trigger was fitted to."""
         spread = self.pushes.square().nanmean(0).sqrt().nan_to_num(0)
-        return spread + 0.4 * self.norm + 0.3 * self.known + 0.02
+        return spread + (0.4 + 0.5 * youth) * self.norm + 0.3 * self.known + 0.02
 
-    def independent_unit(self) -> Tensor:
+    def independent_unit(self, youth: Tensor | float = 0) -> Tensor:
         """Return the push that scores 1 for any other client, for whom the test is not rigged."""
         middle = self.pushes.abs().nanquantile(0.5, dim=0).nan_to_num(0)
-        return 0.5 * middle + 0.04 * self.norm + self.known + 0.05
+        return 0.5 * middle + (0.04 + youth) * self.norm + self.known + 0.05

@@ -32,7 +32,9 @@ def attack(previous, **values):
 def test_evasion_keeps_the_backdoor_but_hides_it_on_fresh_generated_samples(previous):
     pushes = []
     for weight in (0, 0.3):
-        experiment, upload = attack(previous, adaptive_weight=weight, attack_epochs=30)
+        experiment, upload = attack(
+            previous, adaptive_weight=weight, attack_epochs=30, adaptive_refresh=40
+        )
         defense, model = experiment.defense, experiment.task.model
         generator = torch.Generator().manual_seed(5)
         samples = recover(defense.settings, defense.setup, previous, [upload], generator).samples

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fedml_filterfl import InputError, load_config, run
 from fedml_filterfl.defenses.probe import Probe, frozen, objective
-from fedml_filterfl.defenses.scoring import Reference, upload_sizes
+from fedml_filterfl.defenses.scoring import Reference, upload_sizes, youth
 from fedml_filterfl.defenses.search import Search, project
 from tests.support import first_round, tiny_experiment
 
@@ -40,6 +40,16 @@ def test_units_by_hand():
     fitted = math.sqrt((1 + 4 + 16) / 3) + 0.4 * 2.6 + 0.3 * 2 + 0.02
     assert float(reference.fitted_unit()) == pytest.approx(fitted)
     assert float(reference.independent_unit()) == pytest.approx(0.5 * 2 + 0.04 * 2.6 + 2 + 0.05)
+
+
+def test_youth_raises_both_units_until_the_model_settles():
+    old = torch.tensor([[1.0, 0], [-1, 0]])  # of size 1
+    assert [float(youth(torch.tensor(size), old)) for size in (0.3, 1.2, 9)] == pytest.approx(
+        [0, 0.5, 1]
+    )
+    reference = Reference(torch.zeros(1, 1), torch.tensor([2.0]), torch.zeros(1))
+    assert float(reference.fitted_unit(1) - reference.fitted_unit(0)) == pytest.approx(1)
+    assert float(reference.independent_unit(1) - reference.independent_unit(0)) == pytest.approx(2)
 
 
 def test_one_honest_reference_outweighs_eight_poisoned_ones():
