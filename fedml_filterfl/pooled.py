@@ -19,7 +19,7 @@ SIDE, LANES = 5, 8
 
 
 def convolve_and_pool(images: Tensor, convolution: nn.Conv2d) -> Tensor:
-    """Return ReLU(2×2 max-pooling(convolution(images))), for stride 1 and float32 on a CPU."""
+    """Return ReLU(2×2 max-pooling(convolution(images))), for 5×5 filters and float32 on a CPU."""
     margin = int(convolution.padding[0])
     padded = F.pad(images, (margin,) * 4) if margin else images
     return _ConvolveAndPool.apply(padded, convolution.weight, convolution.bias)
@@ -45,7 +45,7 @@ class _ConvolveAndPool(torch.autograd.Function):
         flat = F.pad(pixels.reshape(-1), (0, LANES))
         rows = F.pad(filters.flatten(2), (0, -run % LANES)).contiguous()
         to_flat, to_rows = flat.new_zeros(len(flat) * for_images), torch.zeros_like(rows)
-        _spread(
+        _spread(  # type: ignore[call-arg]
             *(t.permute(0, 2, 3, 1).flatten(1, 2).contiguous().numpy() for t in (live, places)),
             *(t.detach().numpy() for t in (flat, rows, to_flat, to_rows)),
             tuple(pixels.shape[1:]),
@@ -118,7 +118,7 @@ def _spread(
             if for_pixels:
                 for lane in range(0, run, LANES):
                     for row in range(SIDE):
-                        _add_lanes(
+                        _add_lanes(  # type: ignore[call-arg]
                             to_pixels,
                             window + row * line + lane,
                             filters,
@@ -128,7 +128,7 @@ def _spread(
             if for_filters:
                 for lane in range(0, run, LANES):
                     for row in range(SIDE):
-                        _add_lanes(
+                        _add_lanes(  # type: ignore[call-arg]
                             to_filters,
                             weights + row * run + lane,
                             pixels,

@@ -49,6 +49,15 @@ def test_the_fused_cnn_has_pytorchs_own_gradients(shape, width, count, layout, s
     torch.testing.assert_close(alone, plain[0])
 
 
+def test_a_changed_or_hooked_cnn_is_not_fused():
+    plain, hooked, changed = (cnn((1, 28, 28), 3, Settings()) for _ in range(3))
+    hooked.conv2.register_forward_hook(lambda *_: None)
+    changed.conv1 = nn.Conv2d(1, 16, 3)
+    assert first_order(plain) is not plain
+    for model in (hooked, changed, plain[:3], plain.double()):
+        assert first_order(model) is model
+
+
 def test_work_side_by_side_keeps_its_order_and_gets_one_core_each(two_threads):
     cpu = torch.device("cpu")
     found = side_by_side(lambda item: (item, torch.get_num_threads()), range(5), cpu)

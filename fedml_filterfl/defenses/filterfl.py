@@ -27,6 +27,7 @@ from fedml_filterfl.updates import State, Weights, nest, to_device, unnest, weig
 SMALLEST_PANEL, LARGEST_PANEL = 3, 10
 WORTH_KEEPING, BEYOND_DOUBT = 0.46, 2
 """Scores as multiples of the threshold."""
+LEANING_WEIGHT = 2
 
 
 @register_defense("filterfl")
@@ -106,8 +107,11 @@ class FilterFL(Defense):
         table = own.priority[:, None]
         if len(kept.classes):
             recalled, kept = bench.test_remembered(kept)
-            independent = clients[:, None] != kept.finders
-            table = torch.cat([table, recalled.where(independent, -torch.inf)], 1)
+            recalled = recalled.where(clients[:, None] != kept.finders, -torch.inf)
+            caught = torch.cat([table, recalled], 1).amax(1) > settings.threshold
+            if 2 * int(caught.sum()) >= count:  # then an upload that leans is likely poisoned too
+                recalled = recalled.where(~self._leaning(found, kept), LEANING_WEIGHT * recalled)
+            table = torch.cat([table, recalled], 1)
         self._suspects = kept
 
         scores, columns = table.max(1)
@@ -115,6 +119,14 @@ class FilterFL(Defense):
         self.evidence = torch.cat([own.triggers, kept.triggers])[rows]
         accused = torch.cat([own.classes, kept.classes])[rows]
         return list(map(self._decide, round.clients, scores.tolist(), accused.tolist()))
+
+    def _leaning(self, found: Recovery, suspects: Suspects) -> Tensor:
+        """Mark, by upload and trigger, where it favours the class of a trigger beyond doubt.
+
+        An attacker that has not yet learned its trigger still leans towards the target.
+        """
+        favourites = torch.stack([upload.bias(found.old).argmax() for upload in found.uploads])
+        return (favourites[:, None] == suspects.classes) & (suspects.priority > self._sure)
 
     def _panel(self, round: Round) -> list[int]:
         """Draw the places of the uploads that serve as references. Barred clients come last."""
@@ -153,10 +165,9 @@ class FilterFL(Defense):
             for step in steps:
                 parameters -= step.to(parameters)
             weights |= layout.unflatten(parameters, weights)
-        # An attacker that has not yet learned its trigger still leans towards the target.
-        targets = self._suspects.classes[self._suspects.priority > self._sure].tolist()
+        doubtful = self._leaning(found, self._suspects).any(1).tolist()
         for place, share in enumerate(shares):
-            if share and targets and int(found.uploads[place].bias(found.old).argmax()) in targets:
+            if share and doubtful[place]:
                 update = layout.flatten(round.uploads[place]) - layout.flatten(round.previous)
                 self._ledger.add(round.number, round.clients[place], share / total * update)
         return weights

@@ -95,7 +95,7 @@ def fastest_layout(model: nn.Module, shape: Shape, classes: int, name: str) -> n
 def first_order(model: nn.Module) -> Callable[[Tensor], Tensor]:
     """Return the quickest form of any model for plain gradients.
 
-    It may skip its layers' hooks, and refuse second derivatives and ``torch.func`` transforms.
+    It may refuse second derivatives and ``torch.func`` transforms.
     """
     return partial(model, fused=True) if getattr(model, "can_fuse", False) else model
 

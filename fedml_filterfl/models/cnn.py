@@ -2,6 +2,7 @@
 
 import math
 from collections import OrderedDict
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,27 @@ from fedml_filterfl.settings import Settings
 class CNN(nn.Sequential):
     """Two stages of a convolution, max-pooling and ReLU, and then any other layers."""
 
-    can_fuse = True
+    @property
+    def can_fuse(self) -> bool:
+        """Whether the two stages are still as :func:`cnn` builds them, and have no hooks."""
+        layers: list[Any] = list(self)[:6]
+        return (
+            list(map(type, layers)) == 2 * [nn.Conv2d, nn.MaxPool2d, nn.ReLU]
+            and not any(
+                layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
+                for layer in layers
+            )
+            and all(
+                (pool.kernel_size, pool.stride, pool.padding) == (2, 2, 0) for pool in layers[1::3]
+            )
+            and all(
+                (conv.kernel_size, conv.stride, conv.dilation, conv.groups)
+                == ((5, 5), (1, 1), (1, 1), 1)
+                and conv.padding in ((0, 0), (2, 2))
+                and conv.weight.dtype == torch.float32
+                for conv in layers[::3]
+            )
+        )
 
     def forward(self, images: Tensor, fused: bool = False) -> Tensor:
         """Return the logits. See ``base.first_order`` for ``fused``."""
@@ -22,8 +43,9 @@ class CNN(nn.Sequential):
             return super().forward(images)
         from fedml_filterfl.pooled import convolve_and_pool
 
-        features = convolve_and_pool(convolve_and_pool(images, self.conv1), self.conv2)
-        for layer in list(self)[6:]:
+        layers: list[Any] = list(self)
+        features = convolve_and_pool(convolve_and_pool(images, layers[0]), layers[3])
+        for layer in layers[6:]:
             features = layer(features)
         return features
 

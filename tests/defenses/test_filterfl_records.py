@@ -1,5 +1,7 @@
 """What FilterFL remembers, and how it holds against a majority and against framing."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 
 from fedml_filterfl import load_config
 from fedml_filterfl.client import Assignment
-from fedml_filterfl.defenses import records
+from fedml_filterfl.defenses import filterfl, records
 from fedml_filterfl.defenses.base import Round
 from fedml_filterfl.defenses.filterfl import FilterFL
 from fedml_filterfl.defenses.records import Ledger, Strikes, Suspects
@@ -102,6 +104,18 @@ def test_a_doubtful_update_is_taken_back_when_its_client_is_caught(digits):
     uploads = [poisoned[0], *honest[1:]]
     kept, undone = (judge(uploads, state, 2, take_back=on)[0].weights for on in (False, True))
     assert float((kept["output.bias"] - undone["output.bias"])[3]) == pytest.approx(9 / 8, rel=0.05)
+
+
+def test_leaning_to_a_known_target_counts_double_only_in_a_hostile_round(digits):
+    _, honest, poisoned, judge = digits
+    weak = weighted_mean([honest[0], poisoned[0]], [9, 1])
+    weak["output.bias"] += 9 * torch.eye(10)[3]
+    for attackers, factor in ((1, 1), (7, 2)):
+        uploads = [weak, *honest[1 : 10 - attackers], *poisoned[10 - attackers :]]
+        with_weight = judge(uploads)[0].decisions[0].score
+        with patch.object(filterfl, "LEANING_WEIGHT", 1):
+            without = judge(uploads)[0].decisions[0].score
+        assert with_weight == pytest.approx(factor * without)
 
 
 @pytest.mark.parametrize("boost", [0, 1e-3, 5])
