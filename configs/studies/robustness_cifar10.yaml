@@ -1,0 +1,28 @@
+# FilterFL on CIFAR-10 from a pretrained ResNet-8 of width 8, with the attackers of attacks_cifar10.
+base: mnist
+settings:
+  dataset: cifar10
+  model: resnet8
+  model_width: 8
+  learning_rate: 0.002  # what the paper's 0.01 has decayed to by round 800
+  attack_poison_rate: 0.5
+  attack_pool_data: true
+  attack_epochs: 8
+  attack_learning_rate: 0.03
+  attack_anneal: false
+  comm_round: 20
+  frequency_of_the_test: 2
+pretrain:
+  defense_type: none
+  partition_alpha: 0.5
+  attack_type: none
+  client_num_in_total: 1
+  client_num_per_round: 1
+  comm_round: 5
+  epochs: 1
+  learning_rate: 0.08
+  lr_decay: 0.55
+  frequency_of_the_test: 1
+grid:
+  defense_type: [none, ideal, filterfl, flame, fltrust]
+  attack_type: [badnets, blended, dba, neurotoxin, a3fl, {attack_type: badnets, partition_alpha: 0.1}]
