@@ -32,7 +32,7 @@ ROWS = [
 ]
 LONG = {
     "comm_round": 2000,
-    "image_size": 8,
+    "image_size": 12,
     "model": "lr",
     "client_num_per_round": 4,
     "epochs": 1,

@@ -4,6 +4,7 @@ settings: {comm_round: 50}
 grid:
   defense_type:
     - none
+    - ideal
     - filterfl
     - {defense_type: filterfl_paper, filterfl_paper_rho: 0.3}
     - {defense_type: none, attack_type: none}
