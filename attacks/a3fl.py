@@ -14,7 +14,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedml_filterfl.attacks.base import Goal, Trigger, reductions
+from fedml_filterfl.attacks.base import Goal, Trigger
 from fedml_filterfl.attacks.pictures import paste, place
 from fedml_filterfl.component import Options
 from fedml_filterfl.models.base import first_order
@@ -99,7 +99,7 @@ class A3FL(Trigger):
 
     def cautions(self) -> list[str]:
         """Record a budget under the authors'."""
-        cautions = reductions("a3fl", self.settings, passes=200, unlearn_epochs=5)
+        cautions = self.reduced_budget("a3fl", passes=200, unlearn_epochs=5)
         if (refresh := self.settings.refresh) > 1:
             cautions.append(f"Reduced budget: a3fl_refresh is {refresh}; its authors use 1.")
         return cautions

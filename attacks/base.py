@@ -174,12 +174,3 @@ class Untargeted(Trigger, TrainingRule):
         "attack_learning_rate": SameAs("learning_rate"),
     }
     single_defaults = defaults
-
-
-def reductions(name: str, settings: Any, **published: int) -> list[str]:
-    """Return a caution for each of an attack's settings that is under its ``published`` budget."""
-    return [
-        f"Reduced budget: {name}_{key} is {getattr(settings, key)}; its authors use {full}."
-        for key, full in published.items()
-        if getattr(settings, key) < full
-    ]

@@ -12,7 +12,7 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fedml_filterfl.attacks.base import AttackTurn, TrainingRule, Trigger, reductions
+from fedml_filterfl.attacks.base import AttackTurn, TrainingRule, Trigger
 from fedml_filterfl.attacks.layers import layer_inputs, trace
 from fedml_filterfl.component import Options
 from fedml_filterfl.errors import InputError
@@ -90,4 +90,4 @@ class Chameleon(TrainingRule):
 
     def cautions(self) -> list[str]:
         """Record a budget under the authors'."""
-        return reductions("chameleon", self.settings, head_epochs=5)
+        return self.reduced_budget("chameleon", head_epochs=5)

@@ -21,7 +21,6 @@ from fedml_filterfl.attacks.base import (
     Stamp,
     TrainingRule,
     Trigger,
-    reductions,
 )
 from fedml_filterfl.attacks.layers import Layer, trace
 from fedml_filterfl.attacks.pictures import paste, place
@@ -173,7 +172,7 @@ class F3BA(Trigger, TrainingRule):
 
     def cautions(self) -> list[str]:
         """Record a budget under the authors'."""
-        return reductions("f3ba", self.settings, passes=2)
+        return self.reduced_budget("f3ba", passes=2)
 
     def state_dict(self) -> State:
         """Return each attacker's patch and the first layer that it last saw."""

@@ -37,6 +37,7 @@ class Component:
     """
 
     Settings: ClassVar[type[Options]] = Options
+    settings: Any
 
     def cautions(self) -> list[str]:
         """Return what a reader of the results must know, such as a reduced budget.
@@ -44,6 +45,19 @@ class Component:
         The sentences go into ``summary.json``, the report and the terminal.
         """
         return []
+
+    def reduced_budget(self, name: str, *fields: str, **original: int) -> list[str]:
+        """Return a caution if a setting is under its authors' value.
+
+        That value is the default for ``fields``, and is given for those in ``original``.
+        """
+        original = {key: self.Settings.model_fields[key].default for key in fields} | original
+        cuts = [
+            f"{name}_{key} is {value}, not {full}"
+            for key, full in original.items()
+            if (value := getattr(self.settings, key)) < full
+        ]
+        return [f"'{name}' ran on less than its original budget: {'; '.join(cuts)}."] * bool(cuts)
 
     def state_dict(self) -> "State":
         """Return everything that is remembered between rounds, as named tensors."""

@@ -191,16 +191,6 @@ class Defense(Component):
         name = type(self).__name__
         return [f"{name} is not data-free: it holds {count} clean training images."] * bool(count)
 
-    def reduced_budget(self, name: str, *fields: str) -> list[str]:
-        """Return a caution if any of these settings is under its default, the original's."""
-        defaults = self.Settings.model_fields
-        cuts = [
-            f"{name}_{key} is {value}, not {defaults[key].default}"
-            for key in fields
-            if (value := getattr(self.settings, key)) < defaults[key].default
-        ]
-        return [f"'{name}' ran on less than its original budget: {'; '.join(cuts)}."] * bool(cuts)
-
     def transform(self, round: Round) -> Sequence[Weights]:
         """Return the uploads as the next defense of a chain should see them."""
         return round.uploads

@@ -65,7 +65,7 @@ def test_a3fl_unlearns_towards_the_true_labels_and_heeds_that_model():
 
 
 def test_a_reduced_budget_is_recorded_and_a_full_one_is_not():
-    assert "a3fl_passes is 6; its authors use 200" in " ".join(attack("a3fl").adversary.cautions())
+    assert "a3fl_passes is 6, not 200" in " ".join(attack("a3fl").adversary.cautions())
     assert not part("a3fl", passes=200, unlearn_epochs=5, refresh=1).cautions()
 
 
