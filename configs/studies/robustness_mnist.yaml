@@ -22,5 +22,5 @@ grid:
     - {client_num_per_round: 5}
     - {client_num_per_round: 50, comm_round: 20}
     - {client_num_per_round: 100, comm_round: 20}
-    - {ldp_epsilon: 30, ldp_clients: honest, comm_round: 30}
+    - {ldp_epsilon: 30, ldp_clients: honest, comm_round: 100}
     - {dataset: mnist_pairs, comm_round: 40}
