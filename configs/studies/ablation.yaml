@@ -12,5 +12,6 @@ grid:
     - {filterfl_strikes: false}
     - {filterfl_take_back: false}
     - {filterfl_least_share: 0}
+    - {filterfl_damp_blocs: false}
     - {filterfl_sharpen_steps: 0}
     - {filterfl_grid: 0}

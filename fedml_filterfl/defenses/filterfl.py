@@ -15,6 +15,7 @@ from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict
+from fedml_filterfl.defenses.blocs import Blocs
 from fedml_filterfl.defenses.judge import Bench
 from fedml_filterfl.defenses.probe import picture
 from fedml_filterfl.defenses.records import Ledger, Strikes, Suspects
@@ -28,6 +29,8 @@ SMALLEST_PANEL, LARGEST_PANEL = 3, 10
 WORTH_KEEPING, BEYOND_DOUBT = 0.46, 2
 """Scores as multiples of the threshold."""
 LEANING_WEIGHT = 2
+LEAST_COUNTED, LEAST_FOR_PANEL = 0.1, 0.01
+"""An upload whose share a bloc damps below these factors is excluded, and is no reference."""
 
 
 @register_defense("filterfl")
@@ -47,6 +50,8 @@ class FilterFL(Defense):
         """Add up the evidence against each client, and keep it out while that is high."""
         take_back: bool = True
         """Undo the doubtful updates of a client that is later caught beyond doubt."""
+        damp_blocs: bool = True
+        """While the model is young, give less weight to uploads that share a suspect trigger."""
         least_share: Fraction = 0.5
         """Shorten the step if less than this share of the uploads is accepted."""
 
@@ -65,6 +70,7 @@ class FilterFL(Defense):
         """Return the remembered triggers, the strikes and the ledger."""
         state = vars(self._suspects) | {"migrated": torch.tensor(self._migrated)}
         state |= nest("strikes", self._strikes.state_dict())
+        state |= nest("bloc", self._blocs.state_dict())
         return state | nest("ledger", self._ledger.state_dict())
 
     def load_state_dict(self, state: State) -> None:
@@ -77,6 +83,7 @@ class FilterFL(Defense):
         fields = {name: state[name] for name in Suspects.__dataclass_fields__}
         self._suspects = Suspects(**to_device(fields, self.setup.device))
         self._strikes = Strikes(unnest("strikes", state))
+        self._blocs = Blocs(to_device(unnest("bloc", state), self.setup.device))
         self._ledger = Ledger(unnest("ledger", state))
         self._migrated = bool(state["migrated"])
 
@@ -87,21 +94,24 @@ class FilterFL(Defense):
     def aggregate(self, round: Round) -> Verdict:
         """Extract knowledge, filter triggers from it, and exclude the uploads that answer one."""
         found = recover(self.settings, self.setup, round.previous, round.uploads, round.generator)
-        decisions = self._judge(round, found)
+        decisions, factors = self._judge(round, found)
         pictures = {"Generated samples": (found.samples, torch.arange(self.setup.classes))}
         if len(kept := self._suspects.triggers):
             pictures["Recovered triggers"] = (picture(kept), self._suspects.classes)
-        return Verdict(self._combine(round, found, decisions), decisions, pictures)
+        return Verdict(self._combine(round, found, decisions, factors), decisions, pictures)
 
     @torch.no_grad()
-    def _judge(self, round: Round, found: Recovery) -> list[Decision]:
-        """Step 3: give each upload its best score, on its own trigger or a remembered one."""
+    def _judge(self, round: Round, found: Recovery) -> tuple[list[Decision], list[float]]:
+        """Step 3: give each upload its best score on any trigger, and a factor for its share."""
         settings, count = self.settings, len(round.uploads)
         self.evidence = found.triggers
         if count == 1:
-            return [Decision(None, True, reason="no other upload to compare it with")]
+            return [Decision(None, True, reason="no other upload to compare it with")], [1]
         clients = torch.tensor(round.clients, device=self.setup.device)
-        bench = Bench(found.old, found.uploads, self._panel(round), settings.quantile, self._sure)
+        proven = self._suspects.classes[self._suspects.priority > self._sure]
+        factors = self._blocs.damp(found, proven).tolist() if settings.damp_blocs else [1.0] * count
+        panel = self._panel(round, factors)
+        bench = Bench(found.old, found.uploads, panel, settings.quantile, self._sure)
         own = bench.test_own(found.triggers, found.classes, clients)
         kept = self._suspects.joined(own, WORTH_KEEPING * settings.threshold, settings.memory)
         table = own.priority[:, None]
@@ -118,37 +128,49 @@ class FilterFL(Defense):
         rows = torch.arange(count, device=clients.device).where(columns == 0, count + columns - 1)
         self.evidence = torch.cat([own.triggers, kept.triggers])[rows]
         accused = torch.cat([own.classes, kept.classes])[rows]
-        return list(map(self._decide, round.clients, scores.tolist(), accused.tolist()))
+        decisions = map(self._decide, round.clients, scores.tolist(), accused.tolist(), factors)
+        return list(decisions), factors
 
     def _leaning(self, found: Recovery, suspects: Suspects) -> Tensor:
         """Mark, by upload and trigger, where it favours the class of a trigger beyond doubt.
 
         An attacker that has not yet learned its trigger still leans towards the target.
         """
-        favourites = torch.stack([upload.bias(found.old).argmax() for upload in found.uploads])
-        return (favourites[:, None] == suspects.classes) & (suspects.priority > self._sure)
+        return (found.favourites[:, None] == suspects.classes) & (suspects.priority > self._sure)
 
-    def _panel(self, round: Round) -> list[int]:
-        """Draw the places of the uploads that serve as references. Barred clients come last."""
-        barred = [self._strikes.bars(client) for client in round.clients]
+    def _panel(self, round: Round, factors: Sequence[float]) -> list[int]:
+        """Draw the places of the uploads that serve as references. Suspect ones come last."""
+        barred = [
+            self._strikes.bars(client) or factor < LEAST_FOR_PANEL
+            for client, factor in zip(round.clients, factors, strict=True)
+        ]
         order = torch.randperm(len(barred), generator=round.generator).tolist()
         size = min(max(barred.count(False), SMALLEST_PANEL), LARGEST_PANEL)
         return sorted(order, key=barred.__getitem__)[:size]
 
-    def _decide(self, client: int, score: float, suspect: int) -> Decision:
+    def _decide(self, client: int, score: float, suspect: int, factor: float) -> Decision:
         if not math.isfinite(score):
             return Decision(None, True, reason="its outputs are not finite")
         if self.settings.strikes:
             self._strikes.add(client, score / self.settings.threshold)
         if score > self.settings.threshold:
             return Decision(score, True, suspect, "answers a recovered trigger")
-        barred = self._strikes.bars(client)
-        return Decision(score, barred, suspect, "its earlier uploads answered triggers" * barred)
+        if self._strikes.bars(client):
+            return Decision(score, True, suspect, "its earlier uploads answered triggers")
+        if factor < LEAST_COUNTED:
+            return Decision(score, True, suspect, "answers the trigger of a bloc")
+        damped = f"counts {factor:.0%}: it answers the trigger of a bloc" * (factor < 1)
+        return Decision(score, False, suspect, damped)
 
-    def _combine(self, round: Round, found: Recovery, decisions: Sequence[Decision]) -> Weights:
+    def _combine(
+        self, round: Round, found: Recovery, decisions: Sequence[Decision], factors: Sequence[float]
+    ) -> Weights:
         """Average the accepted uploads, and take back what newly caught clients got in before."""
         settings, layout = self.settings, round.layout
-        shares = [0 if d.excluded else s for d, s in zip(decisions, round.shares, strict=True)]
+        shares = [
+            0 if d.excluded else share * factor
+            for d, share, factor in zip(decisions, round.shares, factors, strict=True)
+        ]
         # One poisoned upload that is missed and averaged alone would plant its backdoor at once.
         total = max(sum(shares), settings.least_share * sum(round.shares))
         weights = dict(round.previous)
@@ -167,7 +189,7 @@ class FilterFL(Defense):
             weights |= layout.unflatten(parameters, weights)
         doubtful = self._leaning(found, self._suspects).any(1).tolist()
         for place, share in enumerate(shares):
-            if share and doubtful[place]:
+            if share and (doubtful[place] or factors[place] < 1):
                 update = layout.flatten(round.uploads[place]) - layout.flatten(round.previous)
                 self._ledger.add(round.number, round.clients[place], share / total * update)
         return weights

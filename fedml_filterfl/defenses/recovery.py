@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import count
 
 import torch
@@ -60,6 +61,11 @@ class Recovery:
     uploads: Sequence[Probe]
     triggers: Tensor
     classes: Tensor
+
+    @cached_property
+    def favourites(self) -> Tensor:
+        """The class that each upload has moved towards most, on the plain samples."""
+        return torch.stack([upload.bias(self.old).argmax() for upload in self.uploads])
 
 
 def recover(

@@ -1,0 +1,110 @@
+"""Damping a bloc: uploads that answer one trigger, to which the rest are nearly blind.
+
+While the model is young, honest uploads have learned too little to serve as references, and a
+backdoor that gets in then is no longer new when they can. That several searches end in one class is
+too little evidence to mark a client, but enough to keep the backdoor out until there is more.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedml_filterfl.defenses.probe import mean_responses
+from fedml_filterfl.defenses.recovery import Recovery
+from fedml_filterfl.defenses.scoring import upload_sizes, youth
+from fedml_filterfl.updates import State
+
+BY_CHANCE, MOST_VOTES = 2, 8
+"""So many of ten honest uploads commonly name the same class; the others are votes against it."""
+ORDINARY = 1.5
+"""How much more than outsiders an honest bloc answers its trigger."""
+WEAKEST = 0.25
+"""An upload that answers under this share of what the bloc does is left alone."""
+QUANTILE = 0.25
+"""Of the outsiders' responses; low, since some of them are attackers too."""
+MOST_TRIGGERS = 10
+"""Tried for one bloc, so that cost is linear in uploads."""
+WORTH_KEEPING, FADE = 3.0, 0.85
+"""The evidence that a bloc needs to be remembered, and what is left of its votes after a round."""
+
+
+@dataclass(frozen=True)
+class Bloc:
+    """A bloc's trigger. Each upload's E counts relative to its ‖E‖ on its own trigger."""
+
+    trigger: Tensor
+    named: Tensor
+    """The class."""
+    push: Tensor
+    """The median member's E[c]."""
+    blindness: Tensor
+    """The outsiders' ‖E‖."""
+    votes: Tensor
+
+    @classmethod
+    def of(
+        cls, triggers: Tensor, responses: Tensor, members: Tensor, named: Tensor, votes: Tensor
+    ) -> "Bloc":
+        """Choose the trigger that best sets ``members`` (a mask) apart from the other uploads."""
+        pushes = responses[members][:, :, named].nanquantile(0.5, dim=0, interpolation="lower")
+        blindness = responses[~members].norm(dim=2).nanquantile(QUANTILE, dim=0)
+        best = (pushes / blindness).nan_to_num(0).argmax()
+        return cls(triggers[best], named, pushes[best], blindness[best], votes)
+
+    @property
+    def evidence(self) -> float:
+        """Return how strongly it speaks of a backdoor, on a log scale."""
+        return float(self.votes * (self.push / self.blindness / ORDINARY).log())
+
+    def factors(self, responses: Tensor) -> Tensor:
+        """Return what to multiply the uploads' shares by, from their E on the trigger."""
+        allowed = torch.maximum(ORDINARY * self.blindness, WEAKEST * self.push)
+        return (responses[:, self.named] / allowed).nan_to_num(0).clamp(min=1) ** -self.votes
+
+
+class Blocs:
+    """Finds each round's blocs. It remembers the clearest, for a round with no honest upload."""
+
+    def __init__(self, state: State | None = None) -> None:
+        self._kept = Bloc(**state) if state else None
+
+    def damp(self, found: Recovery, proven: Tensor) -> Tensor:
+        """Return a factor in [0, 1] for each upload's share of the average.
+
+        Once the model has settled, the classes in ``proven`` are left to their remembered triggers.
+        """
+        old, uploads, kept = found.old, found.uploads, self._kept
+        sizes = upload_sizes(torch.stack([upload.at_rest for upload in uploads]) - old.at_rest)
+        young, factors = float(youth(sizes.nanmedian(), old.at_rest)), torch.ones_like(sizes)
+        if not young and (kept is None or kept.named in proven):
+            self._kept = None
+            return factors
+        own = torch.cat([u(t[None]) for u, t in zip(uploads, found.triggers, strict=True)])
+        strengths = (own - old(found.triggers)).mean(1).norm(dim=1)
+
+        def relative(triggers: Tensor) -> Tensor:
+            responses = mean_responses([old, *uploads], triggers)
+            return (responses[1:] - responses[0]) / strengths[:, None, None]
+
+        counts = found.classes.bincount(minlength=len(found.samples))
+        excess = (counts * min(1.0, 10 / len(uploads)) - BY_CHANCE).clamp(min=0)
+        votes, blocs = young * excess, []
+        if kept:
+            votes[kept.named] = (excess[kept.named] + FADE * kept.votes).clamp(max=MOST_VOTES)
+            blocs.append(replace(kept, votes=votes[kept.named]))
+        for named in ((votes * excess > 0) & (counts < len(uploads))).nonzero()[:, 0]:
+            members = found.classes == named
+            triggers = found.triggers[members][:MOST_TRIGGERS]
+            blocs.append(Bloc.of(triggers, relative(triggers), members, named, votes[named]))
+        for bloc in blocs:
+            involved = (found.classes == bloc.named) | (found.favourites == bloc.named)
+            damped = bloc.factors(relative(bloc.trigger[None])[:, 0])
+            factors = factors.minimum(damped.where(involved, 1))
+        clear = [bloc for bloc in blocs if bloc.evidence > WORTH_KEEPING]
+        self._kept = max(clear, key=lambda bloc: bloc.evidence, default=None)
+        return factors
+
+    def state_dict(self) -> State:
+        """Return what the constructor takes."""
+        return {name: t.clone() for name, t in vars(self._kept).items()} if self._kept else {}

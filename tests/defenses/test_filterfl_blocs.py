@@ -1,0 +1,89 @@
+"""How FilterFL keeps a backdoor out while the model is too young to judge by."""
+
+import pytest
+import torch
+
+from fedml_filterfl import load_config, run
+from fedml_filterfl.defenses.blocs import FADE, Blocs
+from fedml_filterfl.defenses.probe import Probe
+from fedml_filterfl.defenses.recovery import Recovery
+from fedml_filterfl.packing import pack, unpack
+
+PIXELS = CLASSES = 12
+SAMPLES = torch.eye(PIXELS).view(-1, 1, 1, PIXELS) / 2
+NONE = torch.empty(0, dtype=torch.long)
+
+
+def found(named, others=0.0, old=0.0):
+    """Linear uploads. Each has learned the pixel of its class, and ``others`` of pixel 0."""
+    matrices = torch.zeros(len(named), PIXELS, CLASSES)
+    matrices[:, 0, 0] = others
+    matrices[range(len(named)), named, named] = 1
+    probes = [
+        Probe(lambda images, m=matrix: images.flatten(1) @ (m + old * torch.eye(12)), SAMPLES)
+        for matrix in (torch.zeros(PIXELS, CLASSES), *matrices)
+    ]
+    return Recovery(SAMPLES, probes[0], probes[1:], SAMPLES[named], torch.tensor(named))
+
+
+def test_a_blocs_factor_by_hand():
+    # Four members are two votes. Centred, a push is sqrt(11/12) of the norm; outsiders answer 0.3.
+    factors = Blocs().damp(found([0, 0, 0, 0, 1, 2, 3, 4, 5, 6], others=0.3), NONE)
+    expected = (1.5 * 0.3 / (11 / 12) ** 0.5) ** 2
+    assert factors.tolist() == pytest.approx([expected] * 4 + [1] * 6, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "round",
+    [
+        found([0, 0, 1, 1, 2, 2, 3, 3, 4, 4]),
+        found([0] * 8 + [1, 2], others=0.9),
+        found([0] * 10),
+        found([0] * 8 + [1, 2], old=9),
+        found([0] * 4 + list(range(1, 9)) * 2),
+    ],
+    ids=["pairs", "outsiders answer too", "no outsider", "settled model", "a fifth of twenty"],
+)
+def test_ordinary_agreement_costs_nothing(round):
+    assert Blocs().damp(round, NONE).tolist() == [1] * len(round.uploads)
+
+
+def test_a_clear_bloc_is_remembered_for_a_round_with_no_outsider():
+    blocs = Blocs()
+    blocs.damp(found([0] * 8 + [1, 2], others=0.1), NONE)
+    restored = Blocs(unpack(pack(blocs.state_dict()))[0])
+    assert restored.damp(found([0] * 10), NONE).max() < 0.001
+
+
+def test_a_bloc_is_forgotten_when_it_fades_or_its_trigger_is_proven():
+    blocs, calm = Blocs(), found(list(range(1, 11)), old=9)
+    blocs.damp(found([0] * 8 + [1, 2], others=0.1), NONE)
+    state = blocs.state_dict()
+    blocs.damp(calm, NONE)
+    assert float(blocs.state_dict()["votes"]) == pytest.approx(6 * FADE)
+    for _ in range(10):
+        blocs.damp(calm, NONE)
+    proven = Blocs(state)
+    proven.damp(calm, torch.tensor([0]))
+    assert blocs.state_dict() == proven.state_dict() == {}
+
+
+def test_an_upload_that_has_not_moved_or_overflows_spoils_no_factor():
+    round = found([0] * 7 + [1, 2, 3], others=0.1)
+    broken = Probe(lambda images: torch.full((len(images), CLASSES), torch.inf), SAMPLES)
+    round.uploads[8:] = round.old, broken
+    factors = Blocs().damp(round, NONE)
+    assert factors[:7].max() < 0.01
+    assert factors[7:].tolist() == [1] * 3
+
+
+def test_it_keeps_out_a_majority_that_attacks_an_untrained_model(real_data):
+    values = {"data_cache_dir": real_data / "mnist", "comm_round": 3, "random_seed": 104}
+    values |= {"attack_target": 2, "attack_malicious_fraction": 0.8}
+    without, damped = (
+        run(load_config("mnist", values | {"filterfl_damp_blocs": on})).summary()
+        for on in (False, True)
+    )
+    assert without["asr"] > 90
+    assert damped["asr"] < 30
+    assert damped["far"] < 25
