@@ -28,10 +28,15 @@ HERE = Path(__file__).parent
 SIMULATORS = {
     "ours": ("ours.py", None),
     "ours + filterfl": ("ours.py", None),
+    "ours in bfloat16": ("ours.py", None),
     "plain loop": ("plain_loop.py", None),
     "stock FedML": ("stock_fedml.py", "fedml==0.9.6"),
     "Flower": ("flower_app.py", "flwr[simulation]==1.42.0"),
     "pfl-research": ("pfl_app.py", "pfl==0.6.0"),
+}
+OVERRIDES = {
+    "ours + filterfl": ["defense_type=filterfl"],
+    "ours in bfloat16": ["mixed_precision=bfloat16"],
 }
 RECIPE = {
     "attack_type": "none",
@@ -94,7 +99,7 @@ def measure(name: str, python: Path, folder: Path) -> dict:
     environment = (
         os.environ | QUIET | {"JOB": str(folder), "PYTHONPATH": paths, "HOME": str(folder)}
     )
-    command = [python, script.resolve(), *["defense_type=filterfl"] * ("filterfl" in name)]
+    command = [python, script.resolve(), *OVERRIDES.get(name, [])]
     run = subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
     if not result.exists():
         sys.exit(f"{name} failed:\n{run.stdout[-2000:]}{run.stderr[-4000:]}")

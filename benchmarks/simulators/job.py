@@ -24,6 +24,7 @@ SETTINGS = Settings(**{k: v for k, v in JOB["settings"].items() if not k.endswit
 DEVICE = torch.device("cuda" if SETTINGS.using_gpu else "cpu")
 CORES = len(os.sched_getaffinity(0))
 TEST_BATCH = 128
+torch.manual_seed(SETTINGS.random_seed)
 
 
 @cache
