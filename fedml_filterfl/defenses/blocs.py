@@ -1,6 +1,6 @@
 """Damping a bloc: uploads that answer one trigger, to which the rest are nearly blind.
 
-While the model is young, honest uploads have learned too little to serve as references, and a
+In an untrained model's first rounds, honest uploads have learned too little to serve as references, and a
 backdoor that gets in then is no longer new when they can. That several searches end in one class is
 too little evidence to mark a client, but enough to keep the backdoor out until there is more.
 """
@@ -15,6 +15,12 @@ from fedml_filterfl.defenses.recovery import Recovery
 from fedml_filterfl.defenses.scoring import upload_sizes, youth
 from fedml_filterfl.updates import State
 
+LAST_FOUNDING, LAST_ROUND = 3, 10
+"""The last rounds in which a new bloc counts, and in which a remembered one does.
+
+Damping only buys time. Without an end, it would keep a model that learns slowly from ever learning
+a class, and so keep that class's teachers a bloc.
+"""
 BY_CHANCE, MOST_VOTES = 2, 8
 """So many of ten honest uploads commonly name the same class; the others are votes against it."""
 ORDINARY = 1.5
@@ -69,7 +75,7 @@ class Blocs:
     def __init__(self, state: State | None = None) -> None:
         self._kept = Bloc(**state) if state else None
 
-    def damp(self, found: Recovery, proven: Tensor) -> Tensor:
+    def damp(self, round: int, found: Recovery, proven: Tensor) -> Tensor:
         """Return a factor in [0, 1] for each upload's share of the average.
 
         Once the model has settled, the classes in ``proven`` are left to their remembered triggers.
@@ -77,7 +83,9 @@ class Blocs:
         old, uploads, kept = found.old, found.uploads, self._kept
         sizes = upload_sizes(torch.stack([upload.at_rest for upload in uploads]) - old.at_rest)
         young, factors = float(youth(sizes.nanmedian(), old.at_rest)), torch.ones_like(sizes)
-        if not young and (kept is None or kept.named in proven):
+        watching = kept is not None and round <= LAST_ROUND and (young or kept.named not in proven)
+        young *= round <= LAST_FOUNDING
+        if not young and not watching:
             self._kept = None
             return factors
         own = torch.cat([u(t[None]) for u, t in zip(uploads, found.triggers, strict=True)])

@@ -51,7 +51,7 @@ class FilterFL(Defense):
         take_back: bool = True
         """Undo the doubtful updates of a client that is later caught beyond doubt."""
         damp_blocs: bool = True
-        """While the model is young, give less weight to uploads that share a suspect trigger."""
+        """In the first rounds, give less weight to uploads that share a suspect trigger."""
         least_share: Fraction = 0.5
         """Shorten the step if less than this share of the uploads is accepted."""
 
@@ -109,7 +109,9 @@ class FilterFL(Defense):
             return [Decision(None, True, reason="no other upload to compare it with")], [1]
         clients = torch.tensor(round.clients, device=self.setup.device)
         proven = self._suspects.classes[self._suspects.priority > self._sure]
-        factors = self._blocs.damp(found, proven).tolist() if settings.damp_blocs else [1.0] * count
+        factors = [1.0] * count
+        if settings.damp_blocs:
+            factors = self._blocs.damp(round.number, found, proven).tolist()
         panel = self._panel(round, factors)
         bench = Bench(found.old, found.uploads, panel, settings.quantile, self._sure)
         own = bench.test_own(found.triggers, found.classes, clients)

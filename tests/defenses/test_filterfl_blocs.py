@@ -28,7 +28,7 @@ def found(named, others=0.0, old=0.0):
 
 def test_a_blocs_factor_by_hand():
     # Four members are two votes. Centred, a push is sqrt(11/12) of the norm; outsiders answer 0.3.
-    factors = Blocs().damp(found([0, 0, 0, 0, 1, 2, 3, 4, 5, 6], others=0.3), NONE)
+    factors = Blocs().damp(1, found([0, 0, 0, 0, 1, 2, 3, 4, 5, 6], others=0.3), NONE)
     expected = (1.5 * 0.3 / (11 / 12) ** 0.5) ** 2
     assert factors.tolist() == pytest.approx([expected] * 4 + [1] * 6, rel=1e-4)
 
@@ -45,34 +45,41 @@ def test_a_blocs_factor_by_hand():
     ids=["pairs", "outsiders answer too", "no outsider", "settled model", "a fifth of twenty"],
 )
 def test_ordinary_agreement_costs_nothing(round):
-    assert Blocs().damp(round, NONE).tolist() == [1] * len(round.uploads)
+    assert Blocs().damp(1, round, NONE).tolist() == [1] * len(round.uploads)
 
 
 def test_a_clear_bloc_is_remembered_for_a_round_with_no_outsider():
     blocs = Blocs()
-    blocs.damp(found([0] * 8 + [1, 2], others=0.1), NONE)
+    blocs.damp(1, found([0] * 8 + [1, 2], others=0.1), NONE)
     restored = Blocs(unpack(pack(blocs.state_dict()))[0])
-    assert restored.damp(found([0] * 10), NONE).max() < 0.001
+    assert restored.damp(1, found([0] * 10), NONE).max() < 0.001
 
 
 def test_a_bloc_is_forgotten_when_it_fades_or_its_trigger_is_proven():
     blocs, calm = Blocs(), found(list(range(1, 11)), old=9)
-    blocs.damp(found([0] * 8 + [1, 2], others=0.1), NONE)
+    blocs.damp(1, found([0] * 8 + [1, 2], others=0.1), NONE)
     state = blocs.state_dict()
-    blocs.damp(calm, NONE)
+    blocs.damp(1, calm, NONE)
     assert float(blocs.state_dict()["votes"]) == pytest.approx(6 * FADE)
     for _ in range(10):
-        blocs.damp(calm, NONE)
+        blocs.damp(1, calm, NONE)
     proven = Blocs(state)
-    proven.damp(calm, torch.tensor([0]))
+    proven.damp(1, calm, torch.tensor([0]))
     assert blocs.state_dict() == proven.state_dict() == {}
+
+
+def test_damping_ends_even_if_the_model_stays_young():
+    round, blocs = found([0] * 8 + [1, 2], others=0.1), Blocs()
+    assert Blocs().damp(4, round, NONE).min() == 1
+    damped = [bool(blocs.damp(number, round, NONE).min() < 1) for number in range(3, 13)]
+    assert damped == [True] * 8 + [False] * 2
 
 
 def test_an_upload_that_has_not_moved_or_overflows_spoils_no_factor():
     round = found([0] * 7 + [1, 2, 3], others=0.1)
     broken = Probe(lambda images: torch.full((len(images), CLASSES), torch.inf), SAMPLES)
     round.uploads[8:] = round.old, broken
-    factors = Blocs().damp(round, NONE)
+    factors = Blocs().damp(1, round, NONE)
     assert factors[:7].max() < 0.01
     assert factors[7:].tolist() == [1] * 3
 
