@@ -1,6 +1,6 @@
 """Damping a bloc: uploads that answer one trigger, to which the rest are nearly blind.
 
-In an untrained model's first rounds, honest uploads have learned too little to serve as references, and a
+In a run's first rounds, honest uploads have learned too little to serve as references, and a
 backdoor that gets in then is no longer new when they can. That several searches end in one class is
 too little evidence to mark a client, but enough to keep the backdoor out until there is more.
 """
