@@ -171,6 +171,12 @@ def _by_channel(vector: Var, like: Var) -> Var:
     return expr.reshape(vector, [1, -1] + [1] * (len(like.shape) - 2))
 
 
+def _average(x: Var, kernel_size: int, stride: int | None = None, *more: Any, **named: Any) -> Var:
+    if kernel_size == 1 and not (more or named):  # it only skips pixels, which needs no matrix
+        return _layer(nn.MaxPool2d(1, stride), {}, x)
+    return _layer(nn.AvgPool2d(kernel_size, stride, *more, **named), {}, x)
+
+
 def _flatten(x: Var, *_: Any, **__: Any) -> Var:
     return expr.reshape(x, [1, -1])
 
@@ -183,6 +189,7 @@ def _slice(x: Var, index: Any) -> Var:
 
 
 _FUNCTIONS: dict[Any, Callable[..., Var]] = {
+    F.avg_pool2d: _average,
     **dict.fromkeys(("relu", "relu_", torch.relu, F.relu), lambda x, **_: expr.relu(x)),
     **dict.fromkeys(("flatten", torch.flatten), _flatten),
     operator.add: operator.add,

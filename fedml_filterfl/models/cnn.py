@@ -39,7 +39,8 @@ class CNN(nn.Sequential):
 
     def forward(self, images: Tensor, fused: bool = False) -> Tensor:
         """Return the logits. See ``base.first_order`` for ``fused``."""
-        if not (fused and images.is_cpu) or torch.is_autocast_enabled("cpu"):
+        # Tracing, as for an MNN file, passes a proxy for ``fused``, which has no truth value.
+        if fused is not True or not images.is_cpu or torch.is_autocast_enabled("cpu"):
             return super().forward(images)
         from fedml_filterfl.pooled import convolve_and_pool
 

@@ -61,7 +61,9 @@ def test_grey_and_16_bit_images_among_colour_ones(root, name, image):
 def test_other_colour_modes(root, name, mode):
     image = Image.fromarray(PICTURE)
     image = image.quantize() if mode == "P" else image.convert(mode)
-    assert (first_image(root, name, image) == PICTURE).all()
+    palette = np.reshape(image.getpalette() or [], (-1, 3))  # quantising may merge colours
+    expected = palette[np.asarray(image)] if mode == "P" else PICTURE
+    assert (first_image(root, name, image) == expected).all()
 
 
 def test_transparent_parts_are_white_whatever_they_hide(root):
