@@ -7,12 +7,21 @@ from torch import Tensor
 
 from fedml_filterfl.defenses.probe import Probe, mean_responses
 from fedml_filterfl.defenses.records import Suspects
-from fedml_filterfl.defenses.scoring import Reference, allowances, pushes, upload_sizes, youth
+from fedml_filterfl.defenses.scoring import (
+    Reference,
+    allowances,
+    pushes,
+    stand_apart,
+    upload_sizes,
+    youth,
+)
 
 CAUTION = 1.4
 """Multiplies a new trigger's unit, which rests on one round's uploads."""
 MOST_RISE_SURE, MOST_RISE_UNSURE = 1.3, 8
 """How far over its past a round can put a trigger's unit, since the whole panel may be poisoned."""
+UNEXCUSED = 0.7
+"""What divides the scores of a young model's upload that stands apart by its size."""
 NEWS = 0.25
 """The weight of one round in that unit."""
 
@@ -39,7 +48,9 @@ class Bench:
         self._typical = moved.nanmedian().nan_to_num(1)
         self._to_typical = (self._typical / moved)[:, None, None]
         self._youth = youth(self._typical, old.at_rest)
-        self._allowances = allowances(sizes, self._typical)
+        # Both allowances are for clients with unlike data; together they would hide too much.
+        self._excused = ~(stand_apart(sizes, moved) & (self._youth > 0))
+        self._allowances = allowances(sizes, self._typical).where(self._excused, UNEXCUSED)
 
     def test_own(self, triggers: Tensor, classes: Tensor, clients: Tensor) -> Suspects:
         """Return each upload's own trigger, with its score as the priority."""
@@ -52,7 +63,7 @@ class Bench:
         scores = (
             pushes(own.mean(1) - old, classes)
             / self._allowances
-            / reference.fitted_unit(self._youth)
+            / reference.fitted_unit(self._youth * self._excused)
         )
         units = (
             CAUTION

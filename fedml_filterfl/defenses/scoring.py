@@ -13,6 +13,8 @@ OUTLIER = 3
 """A response counts as ordinary up to this multiple of the typical one."""
 SETTLED = 0.7
 """A model is settled while a typical upload is under this multiple of its own size."""
+APART, LEAST_SPREAD = 10, 0.1
+"""An upload stands apart at so many median deviations of the log sizes, each at least this."""
 MOST_ALLOWANCE = 2
 """The most that an upload's own size divides its scores by. An attacker can choose its size."""
 
@@ -31,6 +33,13 @@ def youth(typical: Tensor, old: Tensor) -> Tensor:
     A young model lacks whole classes, and the honest clients who teach one resemble attackers.
     """
     return (typical / upload_sizes(old[None])[0] - SETTLED).nan_to_num(1).clamp(0, 1)
+
+
+def stand_apart(sizes: Tensor, panel: Tensor) -> Tensor:
+    """Mark the uploads that are far larger than the spread of the ``panel``'s sizes explains."""
+    middle = panel.nanmedian()
+    spread = (panel / middle).log().abs().nanmedian().clamp(min=LEAST_SPREAD)
+    return (sizes / middle).log() > APART * spread
 
 
 def pushes(responses: Tensor, classes: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fedml_filterfl import InputError, load_config, run
 from fedml_filterfl.defenses.probe import Probe, frozen, objective
-from fedml_filterfl.defenses.scoring import Reference, upload_sizes, youth
+from fedml_filterfl.defenses.scoring import Reference, stand_apart, upload_sizes, youth
 from fedml_filterfl.defenses.search import Search, project
 from tests.support import first_round, tiny_experiment
 
@@ -50,6 +50,12 @@ def test_youth_raises_both_units_until_the_model_settles():
     reference = Reference(torch.zeros(1, 1), torch.tensor([2.0]), torch.zeros(1))
     assert float(reference.fitted_unit(1) - reference.fitted_unit(0)) == pytest.approx(1)
     assert float(reference.independent_unit(1) - reference.independent_unit(0)) == pytest.approx(2)
+
+
+@pytest.mark.parametrize(("spread", "apart"), [(1.0, True), (1.1, True), (1.4, False)])
+def test_a_large_upload_stands_apart_only_where_the_others_are_alike(spread, apart):
+    sizes = torch.tensor([1 / spread, 1 / spread, 1, spread, 5])
+    assert stand_apart(sizes, sizes).tolist() == [False] * 4 + [apart]
 
 
 def test_one_honest_reference_outweighs_eight_poisoned_ones():
