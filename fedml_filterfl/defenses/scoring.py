@@ -13,7 +13,7 @@ OUTLIER = 3
 """A response counts as ordinary up to this multiple of the typical one."""
 SETTLED = 0.7
 """A model is settled while a typical upload is under this multiple of its own size."""
-APART, LEAST_SPREAD = 10, 0.1
+APART, LEAST_SPREAD = 8, 0.1
 """An upload stands apart at so many median deviations of the log sizes, each at least this."""
 MOST_ALLOWANCE = 2
 """The most that an upload's own size divides its scores by. An attacker can choose its size."""
