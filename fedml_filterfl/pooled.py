@@ -15,6 +15,11 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
+from fedml_filterfl.data.cache import cache_folder
+
+# Numba's default is beside this file, where its files would outlive an uninstall.
+numba.config.CACHE_DIR = numba.config.CACHE_DIR or str(cache_folder() / "numba")  # type: ignore[attr-defined, unused-ignore]
+
 SIDE, LANES = 5, 8
 
 
