@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedml_filterfl.defenses.probe import mean_responses
 from fedml_filterfl.defenses.recovery import Recovery
-from fedml_filterfl.defenses.scoring import upload_sizes, youth
+from fedml_filterfl.defenses.scoring import youth
 from fedml_filterfl.updates import State
 
 LAST_FOUNDING, LAST_ROUND = 3, 10
@@ -51,12 +51,12 @@ class Bloc:
     @classmethod
     def of(
         cls, triggers: Tensor, responses: Tensor, members: Tensor, named: Tensor, votes: Tensor
-    ) -> "Bloc":
-        """Choose the trigger that best sets ``members`` (a mask) apart from the other uploads."""
+    ) -> tuple["Bloc", Tensor]:
+        """Choose the trigger that best sets ``members`` (a mask) apart. Also return E on it."""
         pushes = responses[members][:, :, named].nanquantile(0.5, dim=0, interpolation="lower")
         blindness = responses[~members].norm(dim=2).nanquantile(QUANTILE, dim=0)
         best = (pushes / blindness).nan_to_num(0).argmax()
-        return cls(triggers[best], named, pushes[best], blindness[best], votes)
+        return cls(triggers[best], named, pushes[best], blindness[best], votes), responses[:, best]
 
     @property
     def evidence(self) -> float:
@@ -80,16 +80,14 @@ class Blocs:
 
         Once the model has settled, the classes in ``proven`` are left to their remembered triggers.
         """
-        old, uploads, kept = found.old, found.uploads, self._kept
-        sizes = upload_sizes(torch.stack([upload.at_rest for upload in uploads]) - old.at_rest)
+        old, uploads, sizes, kept = found.old, found.uploads, found.sizes, self._kept
         young, factors = float(youth(sizes.nanmedian(), old.at_rest)), torch.ones_like(sizes)
         watching = kept is not None and round <= LAST_ROUND and (young or kept.named not in proven)
         young *= round <= LAST_FOUNDING
         if not young and not watching:
             self._kept = None
             return factors
-        own = torch.cat([u(t[None]) for u, t in zip(uploads, found.triggers, strict=True)])
-        strengths = (own - old(found.triggers)).mean(1).norm(dim=1)
+        strengths = found.answers.norm(dim=1)
 
         def relative(triggers: Tensor) -> Tensor:
             responses = mean_responses([old, *uploads], triggers)
@@ -100,16 +98,17 @@ class Blocs:
         votes, blocs = young * excess, []
         if kept:
             votes[kept.named] = (excess[kept.named] + FADE * kept.votes).clamp(max=MOST_VOTES)
-            blocs.append(replace(kept, votes=votes[kept.named]))
+            blocs.append(
+                (replace(kept, votes=votes[kept.named]), relative(kept.trigger[None])[:, 0])
+            )
         for named in ((votes * excess > 0) & (counts < len(uploads))).nonzero()[:, 0]:
             members = found.classes == named
             triggers = found.triggers[members][:MOST_TRIGGERS]
             blocs.append(Bloc.of(triggers, relative(triggers), members, named, votes[named]))
-        for bloc in blocs:
+        for bloc, responses in blocs:
             involved = (found.classes == bloc.named) | (found.favourites == bloc.named)
-            damped = bloc.factors(relative(bloc.trigger[None])[:, 0])
-            factors = factors.minimum(damped.where(involved, 1))
-        clear = [bloc for bloc in blocs if bloc.evidence > WORTH_KEEPING]
+            factors = factors.minimum(bloc.factors(responses).where(involved, 1))
+        clear = [bloc for bloc, _ in blocs if bloc.evidence > WORTH_KEEPING]
         self._kept = max(clear, key=lambda bloc: bloc.evidence, default=None)
         return factors
 

@@ -113,8 +113,8 @@ class FilterFL(Defense):
         if settings.damp_blocs:
             factors = self._blocs.damp(round.number, found, proven).tolist()
         panel = self._panel(round, factors)
-        bench = Bench(found.old, found.uploads, panel, settings.quantile, self._sure)
-        own = bench.test_own(found.triggers, found.classes, clients)
+        bench = Bench(found, panel, settings.quantile, self._sure)
+        own = bench.test_own(clients)
         kept = self._suspects.joined(own, WORTH_KEEPING * settings.threshold, settings.memory)
         table = own.priority[:, None]
         if len(kept.classes):

@@ -5,25 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fedml_filterfl.defenses.probe import Probe, mean_responses
+from fedml_filterfl.defenses.probe import mean_responses
 from fedml_filterfl.defenses.records import Suspects
-from fedml_filterfl.defenses.scoring import (
-    Reference,
-    allowances,
-    pushes,
-    stand_apart,
-    upload_sizes,
-    youth,
-)
+from fedml_filterfl.defenses.recovery import Recovery
+from fedml_filterfl.defenses.scoring import Reference, allowances, pushes, stand_apart, youth
 
 CAUTION = 1.4
 """Multiplies a new trigger's unit, which rests on one round's uploads."""
 MOST_RISE_SURE, MOST_RISE_UNSURE = 1.3, 8
 """How far over its past a round can put a trigger's unit, since the whole panel may be poisoned."""
-UNEXCUSED = 0.7
-"""What divides the scores of a young model's upload that stands apart by its size."""
 NEWS = 0.25
 """The weight of one round in that unit."""
+UNEXCUSED = 0.7
+"""What divides the scores of a young model's upload that stands apart by its size."""
 
 
 class Bench:
@@ -33,35 +27,26 @@ class Bench:
     beyond doubt, and gets no allowance for the model's youth.
     """
 
-    def __init__(
-        self,
-        old: Probe,
-        uploads: Sequence[Probe],
-        panel: Sequence[int],
-        quantile: float,
-        sure: float,
-    ) -> None:
-        self._sure = sure
-        self._old, self._uploads, self._panel, self._quantile = old, uploads, list(panel), quantile
-        sizes = upload_sizes(torch.stack([upload.at_rest for upload in uploads]) - old.at_rest)
+    def __init__(self, found: Recovery, panel: Sequence[int], quantile: float, sure: float) -> None:
+        self._found, self._panel, self._quantile, self._sure = found, list(panel), quantile, sure
+        sizes = found.sizes
         moved = sizes.where(sizes > 0, torch.nan)[self._panel]
         self._typical = moved.nanmedian().nan_to_num(1)
         self._to_typical = (self._typical / moved)[:, None, None]
-        self._youth = youth(self._typical, old.at_rest)
+        self._youth = youth(self._typical, found.old.at_rest)
         # Both allowances are for clients with unlike data; together they would hide too much.
         self._excused = ~(stand_apart(sizes, moved) & (self._youth > 0))
         self._allowances = allowances(sizes, self._typical).where(self._excused, UNEXCUSED)
 
-    def test_own(self, triggers: Tensor, classes: Tensor, clients: Tensor) -> Suspects:
+    def test_own(self, clients: Tensor) -> Suspects:
         """Return each upload's own trigger, with its score as the priority."""
-        uploads, panel = self._uploads, self._panel
-        responses = mean_responses([self._old, *(uploads[place] for place in panel)], triggers)
-        old, others = responses[0], responses[1:] - responses[0]
+        found, panel = self._found, self._panel
+        triggers, classes, old = found.triggers, found.classes, found.known
+        others = mean_responses([found.uploads[place] for place in panel], triggers) - old
         others[range(len(panel)), panel] = torch.nan  # nobody is their own reference
         reference = Reference.of(others * self._to_typical, old, classes, self._quantile)
-        own = torch.cat([upload(t[None]) for upload, t in zip(uploads, triggers, strict=True)])
         scores = (
-            pushes(own.mean(1) - old, classes)
+            pushes(found.answers, classes)
             / self._allowances
             / reference.fitted_unit(self._youth * self._excused)
         )
@@ -74,7 +59,7 @@ class Bench:
 
     def test_remembered(self, suspects: Suspects) -> tuple[Tensor, Suspects]:
         """Return scores shaped (uploads, triggers), and the triggers as they go on."""
-        responses = mean_responses([self._old, *self._uploads], suspects.triggers)
+        responses = mean_responses([self._found.old, *self._found.uploads], suspects.triggers)
         old, new = responses[0], responses[1:] - responses[0]
         panel = new[self._panel] * self._to_typical
         reference = Reference.of(panel, old, suspects.classes, self._quantile)

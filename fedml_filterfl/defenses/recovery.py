@@ -13,6 +13,7 @@ from fedml_filterfl.component import Options
 from fedml_filterfl.defenses import cgan
 from fedml_filterfl.defenses.base import Network, Setup
 from fedml_filterfl.defenses.probe import Probe, frozen, mean_responses, objective
+from fedml_filterfl.defenses.scoring import upload_sizes
 from fedml_filterfl.defenses.search import Search, project, rotating_rows
 from fedml_filterfl.models.base import denormalise
 from fedml_filterfl.settings.types import Fraction
@@ -66,6 +67,23 @@ class Recovery:
     def favourites(self) -> Tensor:
         """The class that each upload has moved towards most, on the plain samples."""
         return torch.stack([upload.bias(self.old).argmax() for upload in self.uploads])
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        """How far each upload has moved, on the plain samples."""
+        at_rest = torch.stack([upload.at_rest for upload in self.uploads])
+        return upload_sizes(at_rest - self.old.at_rest)
+
+    @cached_property
+    def known(self) -> Tensor:
+        """The previous model's mean R on each trigger."""
+        return mean_responses([self.old], self.triggers)[0]
+
+    @cached_property
+    def answers(self) -> Tensor:
+        """Each upload's E on its own trigger."""
+        pairs = zip(self.uploads, self.triggers, strict=True)
+        return torch.cat([mean_responses([u], t[None])[0] for u, t in pairs]) - self.known
 
 
 def recover(
