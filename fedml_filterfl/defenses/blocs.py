@@ -5,6 +5,7 @@ backdoor that gets in then is no longer new when they can. That several searches
 too little evidence to mark a client, but enough to keep the backdoor out until there is more.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,7 +17,7 @@ from fedml_filterfl.defenses.scoring import youth
 from fedml_filterfl.updates import State
 
 LAST_FOUNDING, LAST_ROUND = 3, 10
-"""The last rounds in which a new bloc counts, and in which a remembered one does.
+"""The last rounds in which a new bloc counts, and in which a remembered minority does.
 
 Damping only buys time. Without an end, it would keep a model that learns slowly from ever learning
 a class, and so keep that class's teachers a bloc.
@@ -45,7 +46,7 @@ class Bloc:
     push: Tensor
     """The median member's E[c]."""
     blindness: Tensor
-    """The outsiders' ‖E‖."""
+    """The outsiders' ‖E‖; where there are none, the least of any member."""
     votes: Tensor
 
     @classmethod
@@ -54,7 +55,9 @@ class Bloc:
     ) -> tuple["Bloc", Tensor]:
         """Choose the trigger that best sets ``members`` (a mask) apart. Also return E on it."""
         pushes = responses[members][:, :, named].nanquantile(0.5, dim=0, interpolation="lower")
-        blindness = responses[~members].norm(dim=2).nanquantile(QUANTILE, dim=0)
+        norms = responses.norm(dim=2)
+        outsiders, quantile = (norms, 0.0) if members.all() else (norms[~members], QUANTILE)
+        blindness = outsiders.nanquantile(quantile, dim=0)
         best = (pushes / blindness).nan_to_num(0).argmax()
         return cls(triggers[best], named, pushes[best], blindness[best], votes), responses[:, best]
 
@@ -75,25 +78,29 @@ class Blocs:
     def __init__(self, state: State | None = None) -> None:
         self._kept = Bloc(**state) if state else None
 
-    def damp(self, round: int, found: Recovery, proven: Tensor) -> Tensor:
+    def damp(self, round: int, found: Recovery, proven: Collection[int]) -> Tensor:
         """Return a factor in [0, 1] for each upload's share of the average.
 
-        Once the model has settled, the classes in ``proven`` are left to their remembered triggers.
+        Once the model has settled, a minority is left to the remembered triggers if its class is
+        in ``proven``.
         """
         old, uploads, sizes, kept = found.old, found.uploads, found.sizes, self._kept
         young, factors = float(youth(sizes.nanmedian(), old.at_rest)), torch.ones_like(sizes)
-        watching = kept is not None and round <= LAST_ROUND and (young or kept.named not in proven)
+        counts = found.classes.bincount(minlength=len(found.samples))
+        watching = kept is not None and (
+            2 * counts[kept.named] >= len(uploads)
+            or (round <= LAST_ROUND and (young or int(kept.named) not in proven))
+        )
         young *= round <= LAST_FOUNDING
         if not young and not watching:
             self._kept = None
             return factors
-        strengths = found.answers.norm(dim=1)
+        strengths = found.answers[0].norm(dim=1)
 
         def relative(triggers: Tensor) -> Tensor:
             responses = mean_responses([old, *uploads], triggers)
             return (responses[1:] - responses[0]) / strengths[:, None, None]
 
-        counts = found.classes.bincount(minlength=len(found.samples))
         excess = (counts * min(1.0, 10 / len(uploads)) - BY_CHANCE).clamp(min=0)
         votes, blocs = young * excess, []
         if kept:
@@ -101,7 +108,7 @@ class Blocs:
             blocs.append(
                 (replace(kept, votes=votes[kept.named]), relative(kept.trigger[None])[:, 0])
             )
-        for named in ((votes * excess > 0) & (counts < len(uploads))).nonzero()[:, 0]:
+        for named in (votes * excess > 0).nonzero()[:, 0]:
             members = found.classes == named
             triggers = found.triggers[members][:MOST_TRIGGERS]
             blocs.append(Bloc.of(triggers, relative(triggers), members, named, votes[named]))

@@ -11,23 +11,25 @@ import math
 from collections.abc import Sequence
 
 import torch
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict
 from fedml_filterfl.defenses.blocs import Blocs
-from fedml_filterfl.defenses.judge import Bench
-from fedml_filterfl.defenses.probe import picture
-from fedml_filterfl.defenses.records import Ledger, Strikes, Suspects
+from fedml_filterfl.defenses.hindsight import Hindsight
+from fedml_filterfl.defenses.judge import BEYOND_DOUBT, Bench
+from fedml_filterfl.defenses.probe import Probes, picture
+from fedml_filterfl.defenses.records import Strikes, Suspects
 from fedml_filterfl.defenses.recovery import Recovery, RecoverySettings, recover
+from fedml_filterfl.defenses.scoring import youth
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.registry import register_defense
 from fedml_filterfl.settings.types import Fraction
 from fedml_filterfl.updates import State, Weights, nest, to_device, unnest, weighted_mean
 
 SMALLEST_PANEL, LARGEST_PANEL = 3, 10
-WORTH_KEEPING, BEYOND_DOUBT = 0.46, 2
-"""Scores as multiples of the threshold."""
+WORTH_KEEPING = 0.46
+"""The score of a trigger that is remembered, as a multiple of the threshold."""
 LEANING_WEIGHT = 2
 LEAST_COUNTED, LEAST_FOR_PANEL = 0.1, 0.01
 """An upload whose share a bloc damps below these factors is excluded, and is no reference."""
@@ -46,10 +48,12 @@ class FilterFL(Defense):
         """The quantile of the uploads' responses that counts as typical."""
         memory: NonNegativeInt = 12
         """Triggers kept for later rounds."""
+        mirror: float = Field(0.6, ge=0, lt=1)
+        """The largest share of a response to discount if the trigger's negative causes it too."""
         strikes: bool = True
         """Add up the evidence against each client, and keep it out while that is high."""
         take_back: bool = True
-        """Undo the doubtful updates of a client that is later caught beyond doubt."""
+        """When a trigger is confirmed, undo the last rounds' accepted updates that answer it."""
         damp_blocs: bool = True
         """In the first rounds, give less weight to uploads that share a suspect trigger."""
         least_share: Fraction = 0.5
@@ -64,41 +68,60 @@ class FilterFL(Defense):
         if setup.clients_per_round < 2:
             raise InputError("filterfl compares uploads, so client_num_per_round must be 2 or more")
         self._sure = BEYOND_DOUBT * settings.threshold
-        self.load_state_dict(vars(Suspects.none(setup.shape)) | {"migrated": torch.tensor(False)})
+        self.load_state_dict(vars(Suspects.none(setup.shape)) | {"began_in": torch.tensor(0)})
 
     def state_dict(self) -> State:
-        """Return the remembered triggers, the strikes and the ledger."""
-        state = vars(self._suspects) | {"migrated": torch.tensor(self._migrated)}
+        """Return the remembered triggers, strikes, bloc and rounds."""
+        state = vars(self._suspects) | {"began_in": torch.tensor(self._began_in)}
         state |= nest("strikes", self._strikes.state_dict())
         state |= nest("bloc", self._blocs.state_dict())
-        return state | nest("ledger", self._ledger.state_dict())
+        return state | nest("past", self._hindsight.state_dict())
 
     def load_state_dict(self, state: State) -> None:
-        """Restore them. A state of release 0.1 holds only triggers, classes and priorities."""
+        """Restore them. A state of release 0.1 holds only triggers, classes and priorities.
+
+        One of 0.2 has ``migrated`` in place of ``began_in``, and no past rounds.
+        """
         state = {
             "finders": torch.full_like(state["classes"], -1),
             "units": torch.full_like(state["priority"], torch.nan),
-            "migrated": torch.tensor(True),
+            "began_in": torch.tensor(1 if state.get("migrated", True) else 2),
         } | state
         fields = {name: state[name] for name in Suspects.__dataclass_fields__}
         self._suspects = Suspects(**to_device(fields, self.setup.device))
         self._strikes = Strikes(unnest("strikes", state))
         self._blocs = Blocs(to_device(unnest("bloc", state), self.setup.device))
-        self._ledger = Ledger(unnest("ledger", state))
-        self._migrated = bool(state["migrated"])
+        self._hindsight = Hindsight(self.setup, unnest("past", state))
+        self._began_in = int(state["began_in"])
 
     def cautions(self) -> list[str]:
-        """Report a run that two releases have judged."""
-        return ["The first rounds were judged by the 'filterfl' of release 0.1."] * self._migrated
+        """Report a run that two releases have judged, and updates that were taken back."""
+        cautions = []
+        if minor := self._began_in:
+            cautions.append(f"The first rounds were judged by the 'filterfl' of release 0.{minor}.")
+        if count := self._hindsight.taken_back:
+            cautions.append(f"'filterfl' later took back {count} of the updates shown as accepted.")
+        return cautions
 
     def aggregate(self, round: Round) -> Verdict:
         """Extract knowledge, filter triggers from it, and exclude the uploads that answer one."""
         found = recover(self.settings, self.setup, round.previous, round.uploads, round.generator)
+        before = self._suspects
         decisions, factors = self._judge(round, found)
+        shares = self._shares(round, decisions, factors)
+        weights = dict(round.previous)
+        if any(shares):
+            weights = weighted_mean([weights, *round.uploads], [max(0, 1 - sum(shares)), *shares])
+        if self.settings.take_back:
+            weights = self._take_back(round, weights, before)
+            if self._suspects.classes_over(self._sure):
+                self._hindsight.forget()
+            elif not youth(found.sizes.nanmedian(), found.old.at_rest):
+                self._hindsight.keep(round, found.old.samples, shares)
         pictures = {"Generated samples": (found.samples, torch.arange(self.setup.classes))}
         if len(kept := self._suspects.triggers):
             pictures["Recovered triggers"] = (picture(kept), self._suspects.classes)
-        return Verdict(self._combine(round, found, decisions, factors), decisions, pictures)
+        return Verdict(weights, decisions, pictures)
 
     @torch.no_grad()
     def _judge(self, round: Round, found: Recovery) -> tuple[list[Decision], list[float]]:
@@ -108,13 +131,12 @@ class FilterFL(Defense):
         if count == 1:
             return [Decision(None, True, reason="no other upload to compare it with")], [1]
         clients = torch.tensor(round.clients, device=self.setup.device)
-        proven = self._suspects.classes[self._suspects.priority > self._sure]
+        proven = self._suspects.classes_over(self._sure)
         factors = [1.0] * count
         if settings.damp_blocs:
             factors = self._blocs.damp(round.number, found, proven).tolist()
-        panel = self._panel(round, factors)
-        bench = Bench(found, panel, settings.quantile, self._sure)
-        own = bench.test_own(clients)
+        bench = self._bench(found, self._panel(round, factors))
+        own = bench.test_own(found, clients)
         kept = self._suspects.joined(own, WORTH_KEEPING * settings.threshold, settings.memory)
         table = own.priority[:, None]
         if len(kept.classes):
@@ -132,6 +154,10 @@ class FilterFL(Defense):
         accused = torch.cat([own.classes, kept.classes])[rows]
         decisions = map(self._decide, round.clients, scores.tolist(), accused.tolist(), factors)
         return list(decisions), factors
+
+    def _bench(self, probes: Probes, panel: Sequence[int]) -> Bench:
+        settings = self.settings
+        return Bench(probes, panel, settings.quantile, settings.mirror, settings.threshold)
 
     def _leaning(self, found: Recovery, suspects: Suspects) -> Tensor:
         """Mark, by upload and trigger, where it favours the class of a trigger beyond doubt.
@@ -164,34 +190,30 @@ class FilterFL(Defense):
         damped = f"counts {factor:.0%}: it answers the trigger of a bloc" * (factor < 1)
         return Decision(score, False, suspect, damped)
 
-    def _combine(
-        self, round: Round, found: Recovery, decisions: Sequence[Decision], factors: Sequence[float]
-    ) -> Weights:
-        """Average the accepted uploads, and take back what newly caught clients got in before."""
-        settings, layout = self.settings, round.layout
+    def _shares(
+        self, round: Round, decisions: Sequence[Decision], factors: Sequence[float]
+    ) -> list[float]:
+        """Return each upload's weight in the new model. The previous model gets the rest."""
         shares = [
             0 if d.excluded else share * factor
             for d, share, factor in zip(decisions, round.shares, factors, strict=True)
         ]
         # One poisoned upload that is missed and averaged alone would plant its backdoor at once.
-        total = max(sum(shares), settings.least_share * sum(round.shares))
-        weights = dict(round.previous)
-        if any(shares):
-            weights = weighted_mean([weights, *round.uploads], [total - sum(shares), *shares])
-        if not settings.take_back:
+        total = max(sum(shares), self.settings.least_share * sum(round.shares))
+        return [share and share / total for share in shares]
+
+    @torch.no_grad()
+    def _take_back(self, round: Round, weights: Weights, before: Suspects) -> Weights:
+        """Review the last rounds if a class's triggers have passed the threshold, or all doubt."""
+        suspects, threshold = self._suspects, self.settings.threshold
+        levels = threshold, self._sure
+        if all(suspects.classes_over(level) <= before.classes_over(level) for level in levels):
             return weights
 
-        caught = {
-            c for c, d in zip(round.clients, decisions, strict=True) if (d.score or 0) > self._sure
-        }
-        if steps := self._ledger.take(round.number, caught):
-            parameters = layout.flatten(weights)
-            for step in steps:
-                parameters -= step.to(parameters)
-            weights |= layout.unflatten(parameters, weights)
-        doubtful = self._leaning(found, self._suspects).any(1).tolist()
-        for place, share in enumerate(shares):
-            if share and (doubtful[place] or factors[place] < 1):
-                update = layout.flatten(round.uploads[place]) - layout.flatten(round.previous)
-                self._ledger.add(round.number, round.clients[place], share / total * update)
-        return weights
+        def guilty(probes: Probes, clients: Tensor) -> Tensor:
+            panel = range(min(len(clients), LARGEST_PANEL))
+            scores, _ = self._bench(probes, panel).test_remembered(suspects)
+            fair = (clients[:, None] != suspects.finders) | (suspects.priority > self._sure)
+            return ((scores > threshold) & fair & (suspects.priority > threshold)).any(1)
+
+        return self._hindsight.review(weights, round.layout, guilty)

@@ -11,14 +11,20 @@ knew. What is left is what the upload has newly learned about the trigger.
 
 import copy
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
 from fedml_filterfl.defenses.base import Network
+from fedml_filterfl.defenses.scoring import upload_sizes
 from fedml_filterfl.models.base import first_order
 from fedml_filterfl.threads import side_by_side
 from fedml_filterfl.updates import Weights
+
+MIRROR_SAMPLES = 3
+"""Samples that a trigger's negative is tried on."""
 
 
 def frozen(model: nn.Module, weights: Weights) -> Network:
@@ -66,12 +72,37 @@ class Probe:
         return self._network(images.flatten(0, 1)).unflatten(0, images.shape[:2])
 
 
+@dataclass(frozen=True)
+class Probes:
+    """A round's previous model and its uploads, on the same samples."""
+
+    old: Probe
+    uploads: Sequence[Probe]
+
+    @cached_property
+    def favourites(self) -> Tensor:
+        """The class that each upload has moved towards most, on the plain samples."""
+        return torch.stack([upload.bias(self.old).argmax() for upload in self.uploads])
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        """How far each upload has moved, on the plain samples."""
+        at_rest = torch.stack([upload.at_rest for upload in self.uploads])
+        return upload_sizes(at_rest - self.old.at_rest)
+
+
 def mean_responses(
     probes: Sequence[Probe], triggers: Tensor, rows: Tensor | slice = slice(None)
 ) -> Tensor:
     """Return R's mean over the samples, shaped (probes, triggers, classes)."""
     respond = torch.no_grad()(lambda probe: probe(triggers, rows).mean(1))
     return torch.stack(side_by_side(respond, probes, triggers.device))
+
+
+def mirrored_responses(probes: Sequence[Probe], triggers: Tensor) -> Tensor:
+    """Return the mean R to each trigger and to its negative: (probes, 2, triggers, classes)."""
+    negative = mean_responses(probes, -triggers, slice(MIRROR_SAMPLES))
+    return torch.stack([mean_responses(probes, triggers), negative], 1)
 
 
 def objective(

@@ -1,6 +1,5 @@
-"""What FilterFL remembers between rounds: triggers, strikes and doubtful updates, all bounded."""
+"""What FilterFL remembers between rounds: triggers and strikes, both bounded."""
 
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import torch
@@ -16,7 +15,6 @@ UNITS_APART = 2.5
 PER_CLASS = 3
 """Triggers kept for one class, so that one target cannot crowd out the others."""
 BAR, MOST_STRIKES, MOST_CLIENTS = 1.5, 10.0, 10_000
-MOST_UPDATES, MOST_BYTES, MOST_ROUNDS = 60, 256 << 20, 40
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,10 @@ class Suspects:
         """Return them after a round in which they got these independent scores and units."""
         priority = (FADE * self.priority).maximum(best_scores / UNITS_APART)
         return replace(self, priority=priority, units=units)
+
+    def classes_over(self, priority: float) -> set[int]:
+        """Return the classes that have a trigger of a higher priority."""
+        return set(self.classes[self.priority > priority].tolist())
 
     def _select(self, rows: Tensor | slice) -> "Suspects":
         return Suspects(*(field[rows] for field in vars(self).values()))
@@ -86,30 +88,3 @@ class Strikes:
             "clients": torch.tensor(list(self._counts), dtype=torch.long),
             "counts": torch.tensor(list(self._counts.values()), dtype=torch.float64),
         }
-
-
-class Ledger:
-    """What doubtful uploads have added to the model, in case their client is caught later."""
-
-    def __init__(self, state: State | None = None) -> None:
-        entries = {
-            (int(key.split("/")[0]), int(key.split("/")[1])): step
-            for key, step in (state or {}).items()
-        }
-        self._steps = dict(sorted(entries.items()))
-
-    def add(self, round: int, client: int, step: Tensor) -> None:
-        """Keep a flat change of the parameters. When the ledger is full, the oldest go."""
-        self._steps[round, client] = step = step.to("cpu", torch.bfloat16)
-        room = min(MOST_UPDATES, max(1, MOST_BYTES // step.nbytes))
-        self._steps = dict(sorted(self._steps.items())[-room:])
-
-    def take(self, round: int, clients: Collection[int]) -> list[Tensor]:
-        """Remove and return the steps of ``clients``. Any too old to undo are forgotten."""
-        recent = {key: step for key, step in self._steps.items() if round - key[0] <= MOST_ROUNDS}
-        self._steps = {key: step for key, step in recent.items() if key[1] not in clients}
-        return [step for key, step in recent.items() if key[1] in clients]
-
-    def state_dict(self) -> State:
-        """Return what the constructor takes."""
-        return {f"{round}/{client}": step for (round, client), step in self._steps.items()}

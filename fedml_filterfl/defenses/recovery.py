@@ -12,8 +12,14 @@ from torch import Tensor
 from fedml_filterfl.component import Options
 from fedml_filterfl.defenses import cgan
 from fedml_filterfl.defenses.base import Network, Setup
-from fedml_filterfl.defenses.probe import Probe, frozen, mean_responses, objective
-from fedml_filterfl.defenses.scoring import upload_sizes
+from fedml_filterfl.defenses.probe import (
+    Probe,
+    Probes,
+    frozen,
+    mean_responses,
+    mirrored_responses,
+    objective,
+)
 from fedml_filterfl.defenses.search import Search, project, rotating_rows
 from fedml_filterfl.models.base import denormalise
 from fedml_filterfl.settings.types import Fraction
@@ -54,36 +60,23 @@ class RecoverySettings(Options):
 
 
 @dataclass(frozen=True)
-class Recovery:
-    """A sample for each class, probes on some of them, and a trigger and class for each upload."""
+class Recovery(Probes):
+    """Probes, with a sample for each class and a trigger and class for each upload."""
 
     samples: Tensor
-    old: Probe
-    uploads: Sequence[Probe]
     triggers: Tensor
     classes: Tensor
 
     @cached_property
-    def favourites(self) -> Tensor:
-        """The class that each upload has moved towards most, on the plain samples."""
-        return torch.stack([upload.bias(self.old).argmax() for upload in self.uploads])
-
-    @cached_property
-    def sizes(self) -> Tensor:
-        """How far each upload has moved, on the plain samples."""
-        at_rest = torch.stack([upload.at_rest for upload in self.uploads])
-        return upload_sizes(at_rest - self.old.at_rest)
-
-    @cached_property
     def known(self) -> Tensor:
-        """The previous model's mean R on each trigger."""
-        return mean_responses([self.old], self.triggers)[0]
+        """The previous model's mean R, shaped (2, uploads, classes): on each trigger, mirrored."""
+        return mirrored_responses([self.old], self.triggers)[0]
 
     @cached_property
     def answers(self) -> Tensor:
-        """Each upload's E on its own trigger."""
+        """Each upload's E on its own trigger, in the same shape."""
         pairs = zip(self.uploads, self.triggers, strict=True)
-        return torch.cat([mean_responses([u], t[None])[0] for u, t in pairs]) - self.known
+        return torch.cat([mirrored_responses([u], t[None])[0] for u, t in pairs], 1) - self.known
 
 
 def recover(
@@ -113,7 +106,7 @@ def recover(
         )
 
     found = side_by_side(sharpen, range(0, len(uploads), GROUP), setup.device)
-    return Recovery(samples, old, probes, *map(torch.cat, zip(*found, strict=True)))
+    return Recovery(old, probes, samples, *map(torch.cat, zip(*found, strict=True)))
 
 
 def _extract_knowledge(

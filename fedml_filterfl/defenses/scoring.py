@@ -42,6 +42,18 @@ def stand_apart(sizes: Tensor, panel: Tensor) -> Tensor:
     return (sizes / middle).log() > APART * spread
 
 
+def specific(responses: Tensor, most: float) -> Tensor:
+    """Return E less what the trigger's negative also causes, from (..., 2, triggers, classes).
+
+    An honest client's skew raises its response to any pattern of a class's texture, whatever its
+    sign, while a backdoor answers one sign. Only the share ``most`` can go, since some triggers
+    resemble their own negatives.
+    """
+    plain, negative = responses.unbind(-3)
+    limits = torch.stack([torch.zeros_like(plain), most * plain]).aminmax(dim=0)
+    return plain - negative.clamp(*limits)
+
+
 def pushes(responses: Tensor, classes: Tensor) -> Tensor:
     """Pick each trigger's own class from responses shaped (..., triggers, classes)."""
     return responses[..., torch.arange(len(classes), device=classes.device), classes]
@@ -79,7 +91,7 @@ class Reference:
     def fitted_unit(self, youth: Tensor | float = 0) -> Tensor:
         """Return the push that scores 1 for the upload that a trigger was fitted to."""
         spread = self.pushes.square().nanmean(0).sqrt().nan_to_num(0)
-        return spread + (0.4 + 0.5 * youth) * self.norm + 0.3 * self.known + 0.02
+        return spread + (0.5 + 0.5 * youth) * self.norm + 0.3 * self.known + 0.02
 
     def independent_unit(self, youth: Tensor | float = 0) -> Tensor:
         """Return the push that scores 1 for any other client, for whom the test is not rigged."""

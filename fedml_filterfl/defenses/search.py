@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedml_filterfl.defenses.cgan import gradient
-from fedml_filterfl.defenses.probe import Probe, objective
+from fedml_filterfl.defenses.probe import Probes, objective
 
 MOMENTUM = 0.6
 HEAT_LENGTHS, HEAT_SAMPLES = (0.6, 0.5), 2
@@ -17,27 +17,33 @@ FINAL_LENGTHS, FINAL_SAMPLES = (0.4, 0.1), 3
 
 
 @dataclass(frozen=True)
-class Search:
+class Search(Probes):
     """A search against a few uploads at once, which share each pass through the old model.
 
     Triggers are shaped (uploads, candidates, C, H, W), and classes (uploads, candidates).
     """
 
-    old: Probe
-    uploads: Sequence[Probe]
     radius: float
     penalty: float
 
+    @torch.no_grad()
     def best(
         self, starts: Tensor, classes: Tensor, finalists: int, steps: int
     ) -> tuple[Tensor, Tensor]:
-        """Give all candidates a heat and the best a final; return one trigger for each upload."""
+        """Give all candidates a heat and the best a final; return one trigger for each upload.
+
+        The class that an upload favours has a place in a final of two or more: a dormant trigger
+        starts slowly, and poisoned labels tilt a model towards their class.
+        """
         if steps:
             starts = self._climb(starts, classes, HEAT_LENGTHS, HEAT_SAMPLES)
-            starts, classes = self._top(starts, classes, finalists, self._rows(-1, HEAT_SAMPLES))
+            values = self._value(starts, classes, self._rows(-1, HEAT_SAMPLES))
+            if finalists > 1:
+                values[classes == self.favourites[:, None]] = torch.inf
+            starts, classes = _top(starts, classes, values, finalists)
             lengths = torch.linspace(*FINAL_LENGTHS, steps).tolist()
             starts = self._climb(starts, classes, lengths, FINAL_SAMPLES)
-        triggers, classes = self._top(starts, classes, 1, slice(None))
+        triggers, classes = _top(starts, classes, self._value(starts, classes, slice(None)), 1)
         return triggers[:, 0], classes[:, 0]
 
     def _climb(
@@ -50,14 +56,6 @@ class Search:
             velocity = MOMENTUM * velocity + _unit(slope)
             triggers = project(triggers + length * self.radius * _unit(velocity), self.radius)
         return triggers
-
-    @torch.no_grad()
-    def _top(
-        self, triggers: Tensor, classes: Tensor, count: int, rows: Tensor | slice
-    ) -> tuple[Tensor, Tensor]:
-        values = self._value(triggers, classes, rows)
-        kept = values.argsort(dim=1, descending=True, stable=True)[:, :count]
-        return triggers.take_along_dim(kept[..., None, None, None], 1), classes.gather(1, kept)
 
     def _value(self, triggers: Tensor, classes: Tensor, rows: Tensor | slice) -> Tensor:
         new = torch.cat(
@@ -78,6 +76,11 @@ def rotating_rows(samples: Tensor, step: int, count: int) -> Tensor:
 def project(triggers: Tensor, radius: float) -> Tensor:
     """Shrink each trigger to an L2 norm of at most ``radius``."""
     return triggers * (radius / _norms(triggers).clamp(min=radius))
+
+
+def _top(triggers: Tensor, classes: Tensor, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    kept = values.argsort(dim=1, descending=True, stable=True)[:, :count]
+    return triggers.take_along_dim(kept[..., None, None, None], 1), classes.gather(1, kept)
 
 
 def _norms(images: Tensor) -> Tensor:

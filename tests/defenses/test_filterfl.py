@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fedml_filterfl import InputError, load_config, run
 from fedml_filterfl.defenses.probe import Probe, frozen, objective
-from fedml_filterfl.defenses.scoring import Reference, stand_apart, upload_sizes, youth
+from fedml_filterfl.defenses.scoring import Reference, specific, stand_apart, upload_sizes, youth
 from fedml_filterfl.defenses.search import Search, project
 from tests.support import first_round, tiny_experiment
 
@@ -37,9 +37,16 @@ def test_units_by_hand():
     # Norms 1, 2, 5 and 10, and one upload left out. The quantile is 2.6, so 10 is not ordinary.
     responses = torch.tensor([[0.0, 1], [0, -2], [3, 4], [-6, 8], [math.nan] * 2])[:, None]
     reference = Reference.of(responses, torch.tensor([[-2.0, 2]]), torch.tensor([1]), 0.4)
-    fitted = math.sqrt((1 + 4 + 16) / 3) + 0.4 * 2.6 + 0.3 * 2 + 0.02
+    fitted = math.sqrt((1 + 4 + 16) / 3) + 0.5 * 2.6 + 0.3 * 2 + 0.02
     assert float(reference.fitted_unit()) == pytest.approx(fitted)
     assert float(reference.independent_unit()) == pytest.approx(0.5 * 2 + 0.04 * 2.6 + 2 + 0.05)
+
+
+def test_what_a_triggers_negative_also_causes_is_discounted_up_to_a_share():
+    plain, negative = [4.0, 4, 4, -4, -4], [1.0, 9, -3, -1, 2]
+    responses = torch.tensor([plain, negative])[:, None]
+    assert specific(responses, 0.75).tolist() == [[3, 1, 4, -3, -4]]
+    assert specific(responses, 0).tolist() == [plain]
 
 
 def test_youth_raises_both_units_until_the_model_settles():
@@ -101,6 +108,19 @@ def test_the_search_finds_the_pixel_and_the_class_that_each_upload_has_learned()
     assert chosen.tolist() == [1, 3]
 
 
+def test_the_class_that_an_upload_favours_has_a_place_in_the_final():
+    samples, starts = torch.zeros(2, 1, 2, 2), torch.zeros(1, 4, 1, 2, 2)
+    starts[0, 3, 0, 1, 1] = -1  # the strongest class starts too far away to win its heat
+    old, slopes = Probe(linear(torch.zeros(4, 4)), samples), torch.tensor([0.3, 0.3, 0.3, 1]).diag()
+
+    def chosen(bias):
+        search = Search(old, [Probe(linear(slopes, bias), samples)], 1, 0)
+        return int(search.best(starts, torch.arange(4)[None], 2, 8)[1])
+
+    assert chosen(torch.eye(4)[3]) == 3
+    assert chosen(torch.eye(4)[0]) != 3
+
+
 def test_a_frozen_network_equals_the_loaded_model_and_leaves_it_alone():
     experiment = tiny_experiment()
     model, round = experiment.task.model, first_round(experiment)
@@ -134,6 +154,26 @@ def test_a_state_of_release_0_1_keeps_its_triggers_and_gets_a_caution():
     assert torch.equal(defense.state_dict()["triggers"][:1], trigger)
     defense.load_state_dict(defense.state_dict())
     assert "release 0.1" in defense.cautions()[0]
+
+
+@pytest.mark.parametrize(("migrated", "release"), [(False, "0.2"), (True, "0.1")])
+def test_a_state_of_release_0_2_keeps_its_triggers_and_strikes(migrated, release):
+    experiment = tiny_experiment(defense_type="filterfl")
+    kept = {
+        "triggers": torch.rand(1, *experiment.task.shape),
+        "classes": torch.tensor([1]),
+        "priority": torch.tensor([30.0]),
+        "finders": torch.tensor([2]),
+        "units": torch.tensor([0.5]),
+        "strikes/clients": torch.tensor([2]),
+        "strikes/counts": torch.tensor([5.0], dtype=torch.float64),
+    }
+    old = kept | {"migrated": torch.tensor(migrated), "ledger/3/2": torch.zeros(9)}
+    experiment.defense.load_state_dict(old)
+    state = experiment.defense.state_dict()
+    torch.testing.assert_close({name: state[name] for name in kept}, kept)
+    experiment.defense.load_state_dict(state)
+    assert f"release {release}" in experiment.defense.cautions()[0]
 
 
 def test_an_upload_that_overflows_is_excluded_and_spares_the_others():

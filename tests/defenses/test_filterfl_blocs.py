@@ -1,5 +1,7 @@
 """How FilterFL keeps a backdoor out while the model is too young to judge by."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -11,7 +13,7 @@ from fedml_filterfl.packing import pack, unpack
 
 PIXELS = CLASSES = 12
 SAMPLES = torch.eye(PIXELS).view(-1, 1, 1, PIXELS) / 2
-NONE = torch.empty(0, dtype=torch.long)
+NONE = set()
 
 
 def found(named, others=0.0, old=0.0):
@@ -23,7 +25,7 @@ def found(named, others=0.0, old=0.0):
         Probe(lambda images, m=matrix: images.flatten(1) @ (m + old * torch.eye(12)), SAMPLES)
         for matrix in (torch.zeros(PIXELS, CLASSES), *matrices)
     ]
-    return Recovery(SAMPLES, probes[0], probes[1:], SAMPLES[named], torch.tensor(named))
+    return Recovery(probes[0], probes[1:], SAMPLES, SAMPLES[named], torch.tensor(named))
 
 
 def test_a_blocs_factor_by_hand():
@@ -64,15 +66,29 @@ def test_a_bloc_is_forgotten_when_it_fades_or_its_trigger_is_proven():
     for _ in range(10):
         blocs.damp(1, calm, NONE)
     proven = Blocs(state)
-    proven.damp(1, calm, torch.tensor([0]))
+    proven.damp(1, calm, {0})
     assert blocs.state_dict() == proven.state_dict() == {}
 
 
-def test_damping_ends_even_if_the_model_stays_young():
-    round, blocs = found([0] * 8 + [1, 2], others=0.1), Blocs()
+@pytest.mark.parametrize(("members", "last"), [(4, 10), (5, 12)])
+def test_damping_ends_for_a_minority_even_if_the_model_stays_young(members, last):
+    round, blocs = found([0] * members + list(range(1, 11 - members)), others=0.05), Blocs()
     assert Blocs().damp(4, round, NONE).min() == 1
-    damped = [bool(blocs.damp(number, round, NONE).min() < 1) for number in range(3, 13)]
-    assert damped == [True] * 8 + [False] * 2
+    damped = [number for number in range(3, 13) if blocs.damp(number, round, NONE).min() < 1]
+    assert damped == list(range(3, last + 1))
+
+
+def test_a_majority_stays_damped_when_its_trigger_is_proven():
+    blocs = Blocs()
+    blocs.damp(1, found([0] * 8 + [1, 2], others=0.1), NONE)
+    assert blocs.damp(20, found([0] * 8 + [1, 2], others=0.1, old=9), {0})[:8].max() < 0.001
+
+
+def test_a_member_that_is_blind_to_the_trigger_stands_in_for_outsiders():
+    round = found([0] * 9 + [1], others=0.1)
+    factors = Blocs().damp(1, replace(round, classes=torch.zeros(10, dtype=torch.long)), NONE)
+    assert factors[:9].max() < 0.001
+    assert factors[9] == 1
 
 
 def test_an_upload_that_has_not_moved_or_overflows_spoils_no_factor():

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from fedml_filterfl import load_config
 from fedml_filterfl.client import Assignment
-from fedml_filterfl.defenses import filterfl, records
+from fedml_filterfl.defenses import filterfl, hindsight, records
 from fedml_filterfl.defenses.base import Round
 from fedml_filterfl.defenses.filterfl import FilterFL
-from fedml_filterfl.defenses.records import Ledger, Strikes, Suspects
+from fedml_filterfl.defenses.records import Strikes, Suspects
 from fedml_filterfl.experiment import Experiment
 from fedml_filterfl.packing import pack, unpack
 from fedml_filterfl.updates import Layout, snapshot, weighted_mean
@@ -45,18 +45,6 @@ def test_strikes_are_bounded_when_clients_never_come_back():
         strikes.add(client, 9)
     assert len(strikes.state_dict()["clients"]) == records.MOST_CLIENTS
     assert (strikes.bars(4), strikes.bars(5)) == (False, True)
-
-
-def test_the_ledger_is_bounded_in_entries_bytes_and_age(monkeypatch):
-    ledger = Ledger()
-    for round in range(100):
-        ledger.add(round, round % 2, torch.full((8,), float(round)))
-    assert len(ledger.state_dict()) == records.MOST_UPDATES
-    assert [int(step[0]) for step in ledger.take(133, {1})] == [93, 95, 97, 99]
-    assert ledger.take(133, {1}) == []
-    monkeypatch.setattr(records, "MOST_BYTES", 40)
-    ledger.add(133, 5, torch.zeros(8))
-    assert list(ledger.state_dict()) == ["98/0", "133/5"]
 
 
 @pytest.fixture(scope="module")
@@ -96,14 +84,35 @@ def test_eight_attackers_of_ten_are_caught_and_the_step_is_shortened(digits):
     assert sum(decision.excluded for decision in verdict.decisions) >= 9
 
 
-def test_a_doubtful_update_is_taken_back_when_its_client_is_caught(digits):
-    _, honest, poisoned, judge = digits
-    leaning = honest[0] | {"output.bias": honest[0]["output.bias"] + 9 * torch.eye(10)[3]}
-    first, state = judge([leaning, *honest[1:8], *poisoned[8:]])
-    assert not first.decisions[0].excluded
-    uploads = [poisoned[0], *honest[1:]]
-    kept, undone = (judge(uploads, state, 2, take_back=on)[0].weights for on in (False, True))
-    assert float((kept["output.bias"] - undone["output.bias"])[3]) == pytest.approx(9 / 8, rel=0.05)
+def test_a_missed_update_is_taken_back_once_its_trigger_is_confirmed(digits):
+    previous, honest, poisoned, judge = digits
+    first, state = judge([poisoned[0], *honest[1:]], threshold=1000)
+    assert not any(decision.excluded for decision in first.decisions)
+    uploads = [*honest[:9], poisoned[9]]
+    (kept, _), (undone, after) = (judge(uploads, state, 2, take_back=on) for on in (False, True))
+    assert after["past/taken_back"] == 1
+    for name, weight in previous.items():
+        step = (poisoned[0][name] - weight) / 10
+        difference = kept.weights[name] - undone.weights[name]
+        torch.testing.assert_close(difference, step, rtol=0.01, atol=1e-6)
+    assert judge(uploads, after, 3)[1]["past/taken_back"] == 1
+
+
+def test_honest_rounds_are_kept_whole_and_bounded_in_updates_and_bytes(digits, monkeypatch):
+    _, honest, _, judge = digits
+    monkeypatch.setattr(hindsight, "MOST_UPDATES", 25)
+
+    def kept(state):
+        return [len(tensor) for key, tensor in state.items() if key.endswith("/updates")]
+
+    state = None
+    for number in range(1, 4):
+        _, state = judge(honest, state, number)
+    assert (kept(state), state["past/taken_back"]) == ([10, 10], 0)
+    monkeypatch.setattr(hindsight, "MOST_BYTES", 21 * state["past/0/previous"].nbytes)
+    assert kept(judge(honest, state, 4)[1]) == [10]
+    monkeypatch.setattr(hindsight, "MOST_BYTES", 10 * state["past/0/previous"].nbytes)
+    assert kept(judge(honest)[1]) == []
 
 
 def test_leaning_to_a_known_target_counts_double_only_in_a_hostile_round(digits):
