@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedml_filterfl.defenses.probe import mean_responses
 from fedml_filterfl.defenses.recovery import Recovery
-from fedml_filterfl.defenses.scoring import youth
+from fedml_filterfl.defenses.scoring import pushes, youth
 from fedml_filterfl.updates import State
 
 LAST_FOUNDING, LAST_ROUND = 3, 10
@@ -30,6 +30,11 @@ WEAKEST = 0.25
 """An upload that answers under this share of what the bloc does is left alone."""
 QUANTILE = 0.25
 """Of the outsiders' responses; low, since some of them are attackers too."""
+UNANIMOUS, ON_TRIAL = 0.1, 0.125
+"""If all of round 1's uploads push a trigger by so much, they count so little.
+
+Only a later round can show whether they were all attackers, or honest clients with like data.
+"""
 MOST_TRIGGERS = 10
 """Tried for one bloc, so that cost is linear in uploads."""
 WORTH_KEEPING, FADE = 3.0, 0.85
@@ -115,6 +120,12 @@ class Blocs:
         for bloc, responses in blocs:
             involved = (found.classes == bloc.named) | (found.favourites == bloc.named)
             factors = factors.minimum(bloc.factors(responses).where(involved, 1))
+        if round == 1:
+            answers = pushes(
+                relative(found.triggers[:MOST_TRIGGERS]), found.classes[:MOST_TRIGGERS]
+            )
+            if answers.amin(0).max() > UNANIMOUS:
+                factors = factors.clamp(max=ON_TRIAL)
         clear = [bloc for bloc, _ in blocs if bloc.evidence > WORTH_KEEPING]
         self._kept = max(clear, key=lambda bloc: bloc.evidence, default=None)
         return factors

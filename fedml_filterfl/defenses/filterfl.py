@@ -30,7 +30,6 @@ from fedml_filterfl.updates import State, Weights, nest, to_device, unnest, weig
 SMALLEST_PANEL, LARGEST_PANEL = 3, 10
 WORTH_KEEPING = 0.46
 """The score of a trigger that is remembered, as a multiple of the threshold."""
-LEANING_WEIGHT = 2
 LEAST_COUNTED, LEAST_FOR_PANEL = 0.1, 0.01
 """An upload whose share a bloc damps below these factors is excluded, and is no reference."""
 
@@ -142,9 +141,6 @@ class FilterFL(Defense):
         if len(kept.classes):
             recalled, kept = bench.test_remembered(kept)
             recalled = recalled.where(clients[:, None] != kept.finders, -torch.inf)
-            caught = torch.cat([table, recalled], 1).amax(1) > settings.threshold
-            if 2 * int(caught.sum()) >= count:  # then an upload that leans is likely poisoned too
-                recalled = recalled.where(~self._leaning(found, kept), LEANING_WEIGHT * recalled)
             table = torch.cat([table, recalled], 1)
         self._suspects = kept
 
@@ -158,13 +154,6 @@ class FilterFL(Defense):
     def _bench(self, probes: Probes, panel: Sequence[int]) -> Bench:
         settings = self.settings
         return Bench(probes, panel, settings.quantile, settings.mirror, settings.threshold)
-
-    def _leaning(self, found: Recovery, suspects: Suspects) -> Tensor:
-        """Mark, by upload and trigger, where it favours the class of a trigger beyond doubt.
-
-        An attacker that has not yet learned its trigger still leans towards the target.
-        """
-        return (found.favourites[:, None] == suspects.classes) & (suspects.priority > self._sure)
 
     def _panel(self, round: Round, factors: Sequence[float]) -> list[int]:
         """Draw the places of the uploads that serve as references. Suspect ones come last."""

@@ -1,7 +1,5 @@
 """What FilterFL remembers, and how it holds against a majority and against framing."""
 
-from unittest.mock import patch
-
 import pytest
 import torch
 from hypothesis import given
@@ -9,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedml_filterfl import load_config
 from fedml_filterfl.client import Assignment
-from fedml_filterfl.defenses import filterfl, hindsight, records
+from fedml_filterfl.defenses import hindsight, records
 from fedml_filterfl.defenses.base import Round
 from fedml_filterfl.defenses.filterfl import FilterFL
 from fedml_filterfl.defenses.records import Strikes, Suspects
@@ -113,18 +111,6 @@ def test_honest_rounds_are_kept_whole_and_bounded_in_updates_and_bytes(digits, m
     assert kept(judge(honest, state, 4)[1]) == [10]
     monkeypatch.setattr(hindsight, "MOST_BYTES", 10 * state["past/0/previous"].nbytes)
     assert kept(judge(honest)[1]) == []
-
-
-def test_leaning_to_a_known_target_counts_double_only_in_a_hostile_round(digits):
-    _, honest, poisoned, judge = digits
-    weak = weighted_mean([honest[0], poisoned[0]], [9, 1])
-    weak["output.bias"] += 9 * torch.eye(10)[3]
-    for attackers, factor in ((1, 1), (7, 2)):
-        uploads = [weak, *honest[1 : 10 - attackers], *poisoned[10 - attackers :]]
-        with_weight = judge(uploads)[0].decisions[0].score
-        with patch.object(filterfl, "LEANING_WEIGHT", 1):
-            without = judge(uploads)[0].decisions[0].score
-        assert with_weight == pytest.approx(factor * without)
 
 
 @pytest.mark.parametrize("boost", [0, 1e-3, 5])
