@@ -59,12 +59,12 @@ class Bloc:
         cls, triggers: Tensor, responses: Tensor, members: Tensor, named: Tensor, votes: Tensor
     ) -> tuple["Bloc", Tensor]:
         """Choose the trigger that best sets ``members`` (a mask) apart. Also return E on it."""
-        pushes = responses[members][:, :, named].nanquantile(0.5, dim=0, interpolation="lower")
+        push = responses[members][:, :, named].nanquantile(0.5, dim=0, interpolation="lower")
         norms = responses.norm(dim=2)
         outsiders, quantile = (norms, 0.0) if members.all() else (norms[~members], QUANTILE)
         blindness = outsiders.nanquantile(quantile, dim=0)
-        best = (pushes / blindness).nan_to_num(0).argmax()
-        return cls(triggers[best], named, pushes[best], blindness[best], votes), responses[:, best]
+        best = (push / blindness).nan_to_num(0).argmax()
+        return cls(triggers[best], named, push[best], blindness[best], votes), responses[:, best]
 
     @property
     def evidence(self) -> float:

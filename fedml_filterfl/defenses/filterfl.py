@@ -99,7 +99,10 @@ class FilterFL(Defense):
         if minor := self._began_in:
             cautions.append(f"The first rounds were judged by the 'filterfl' of release 0.{minor}.")
         if count := self._hindsight.taken_back:
-            cautions.append(f"'filterfl' later took back {count} of the updates shown as accepted.")
+            cautions.append(
+                f"'filterfl' later rejected {count} of the uploads shown as accepted. Their updates "
+                "were taken back, unless another defense follows it."
+            )
         return cautions
 
     def aggregate(self, round: Round) -> Verdict:

@@ -29,7 +29,7 @@ class Past:
 
     def probes(self, setup: Setup, layout: Layout, like: Weights) -> Probes:
         """Rebuild the round's models, on its own samples."""
-        base, samples = self.previous.float(), self.samples.to(setup.device)
+        base, samples = self.previous.to(self.samples.dtype), self.samples.to(setup.device)
         old, *uploads = (
             Probe(frozen(setup.model, like | _whole(layout).unflatten(vector, like)), samples)
             for vector in (base, *(base + self.updates))
