@@ -28,7 +28,7 @@ MOST_RISE_HOSTILE, MOST_RISE = 1.3, 8
 NEWS = 0.25
 """The weight of one round in that unit."""
 UNEXCUSED = 0.7
-"""What divides the scores of an upload that stands apart by its size."""
+"""What divides the scores of a young model's upload that stands apart by its size."""
 
 
 class Bench:
@@ -49,14 +49,16 @@ class Bench:
         self._to_typical = (self._typical / moved)[:, None, None]
         self._youth = youth(self._typical, probes.old.at_rest)
         # Both allowances are for clients with unlike data; together they would hide too much.
-        self._excused = ~stand_apart(sizes, moved)
+        self._excused = ~(stand_apart(sizes, moved) & (self._youth > 0))
         self._allowances = allowances(sizes, self._typical).where(self._excused, UNEXCUSED)
 
     def test_own(self, found: Recovery, clients: Tensor) -> Suspects:
         """Return each upload's own trigger, with its score as the priority."""
         panel, triggers, classes = self._panel, found.triggers, found.classes
         responses = mirrored_responses([found.uploads[place] for place in panel], triggers)
-        others = specific(responses - found.known, self._mirror) * self._to_typical
+        # A young model's responses are mostly texture, and what is left of them is no yardstick.
+        most = self._mirror * float(1 - self._youth)
+        others = specific(responses - found.known, most) * self._to_typical
         others[range(len(panel)), panel] = torch.nan  # nobody is their own reference
         reference = Reference.of(others, found.known[0], classes, self._quantile)
         scores = (
@@ -74,10 +76,10 @@ class Bench:
     def test_remembered(self, suspects: Suspects) -> tuple[Tensor, Suspects]:
         """Return scores shaped (uploads, triggers), and the triggers as they go on."""
         responses = mirrored_responses([self._probes.old, *self._probes.uploads], suspects.triggers)
-        old, new = responses[0, 0], specific(responses[1:] - responses[0], self._mirror)
-        panel = new[self._panel] * self._to_typical
+        old, new = responses[0, 0], responses[1:] - responses[0]
+        panel = new[self._panel, 0] * self._to_typical
         reference = Reference.of(panel, old, suspects.classes, self._quantile)
-        answers = pushes(new, suspects.classes) / self._typical
+        answers = pushes(specific(new, self._mirror), suspects.classes) / self._typical
         sure = suspects.priority > self._sure
         now = reference.independent_unit(self._youth * ~sure) / self._typical
         past = suspects.units.where(suspects.units.isfinite(), now)

@@ -91,7 +91,7 @@ class Reference:
     def fitted_unit(self, youth: Tensor | float = 0) -> Tensor:
         """Return the push that scores 1 for the upload that a trigger was fitted to."""
         spread = self.pushes.square().nanmean(0).sqrt().nan_to_num(0)
-        return spread + (0.5 + 0.5 * youth) * self.norm + 0.3 * self.known + 0.02
+        return spread + (0.4 + 0.5 * youth) * self.norm + 0.3 * self.known + 0.02
 
     def independent_unit(self, youth: Tensor | float = 0) -> Tensor:
         """Return the push that scores 1 for any other client, for whom the test is not rigged."""

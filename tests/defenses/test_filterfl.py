@@ -37,7 +37,7 @@ def test_units_by_hand():
     # Norms 1, 2, 5 and 10, and one upload left out. The quantile is 2.6, so 10 is not ordinary.
     responses = torch.tensor([[0.0, 1], [0, -2], [3, 4], [-6, 8], [math.nan] * 2])[:, None]
     reference = Reference.of(responses, torch.tensor([[-2.0, 2]]), torch.tensor([1]), 0.4)
-    fitted = math.sqrt((1 + 4 + 16) / 3) + 0.5 * 2.6 + 0.3 * 2 + 0.02
+    fitted = math.sqrt((1 + 4 + 16) / 3) + 0.4 * 2.6 + 0.3 * 2 + 0.02
     assert float(reference.fitted_unit()) == pytest.approx(fitted)
     assert float(reference.independent_unit()) == pytest.approx(0.5 * 2 + 0.04 * 2.6 + 2 + 0.05)
 
