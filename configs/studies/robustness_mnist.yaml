@@ -20,7 +20,7 @@ grid:
     - {attack_epochs: 2, attack_learning_rate: 0.02, comm_round: 100}
     - {attack_start_round: 50, comm_round: 100}
     - {client_num_per_round: 5}
-    - {client_num_per_round: 50, comm_round: 20}
-    - {client_num_per_round: 100, comm_round: 20}
+    - {client_num_per_round: 50, comm_round: 30}
+    - {client_num_per_round: 100, comm_round: 30}
     - {ldp_epsilon: 30, ldp_clients: honest, comm_round: 100}
     - {dataset: mnist_pairs, comm_round: 40}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedml_filterfl.defenses.probe import mean_responses
 from fedml_filterfl.defenses.recovery import Recovery
-from fedml_filterfl.defenses.scoring import pushes, youth
+from fedml_filterfl.defenses.scoring import pushes
 from fedml_filterfl.updates import State
 
 LAST_FOUNDING, LAST_ROUND = 3, 10
@@ -89,8 +89,8 @@ class Blocs:
         Once the model has settled, a minority is left to the remembered triggers if its class is
         in ``proven``.
         """
-        old, uploads, sizes, kept = found.old, found.uploads, found.sizes, self._kept
-        young, factors = float(youth(sizes.nanmedian(), old.at_rest)), torch.ones_like(sizes)
+        old, uploads, kept = found.old, found.uploads, self._kept
+        young, factors = found.youth, torch.ones_like(found.sizes)
         counts = found.classes.bincount(minlength=len(found.samples))
         watching = kept is not None and (
             2 * counts[kept.named] >= len(uploads)

@@ -21,7 +21,6 @@ from fedml_filterfl.defenses.judge import BEYOND_DOUBT, Bench
 from fedml_filterfl.defenses.probe import Probes, picture
 from fedml_filterfl.defenses.records import Strikes, Suspects
 from fedml_filterfl.defenses.recovery import Recovery, RecoverySettings, recover
-from fedml_filterfl.defenses.scoring import youth
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.registry import register_defense
 from fedml_filterfl.settings.types import Fraction
@@ -100,8 +99,8 @@ class FilterFL(Defense):
             cautions.append(f"The first rounds were judged by the 'filterfl' of release 0.{minor}.")
         if count := self._hindsight.taken_back:
             cautions.append(
-                f"'filterfl' later rejected {count} of the uploads shown as accepted. Their updates "
-                "were taken back, unless another defense follows it."
+                f"'filterfl' later rejected {count} of the uploads shown as accepted. Their "
+                "updates were taken back, unless another defense follows it."
             )
         return cautions
 
@@ -118,7 +117,7 @@ class FilterFL(Defense):
             weights = self._take_back(round, weights, before)
             if self._suspects.classes_over(self._sure):
                 self._hindsight.forget()
-            elif not youth(found.sizes.nanmedian(), found.old.at_rest):
+            elif not found.youth:
                 self._hindsight.keep(round, found.old.samples, shares)
         pictures = {"Generated samples": (found.samples, torch.arange(self.setup.classes))}
         if len(kept := self._suspects.triggers):

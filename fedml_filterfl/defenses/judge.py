@@ -57,7 +57,7 @@ class Bench:
         panel, triggers, classes = self._panel, found.triggers, found.classes
         responses = mirrored_responses([found.uploads[place] for place in panel], triggers)
         # A young model's responses are mostly texture, and what is left of them is no yardstick.
-        most = self._mirror * float(1 - self._youth)
+        most = 0 if self._youth else self._mirror
         others = specific(responses - found.known, most) * self._to_typical
         others[range(len(panel)), panel] = torch.nan  # nobody is their own reference
         reference = Reference.of(others, found.known[0], classes, self._quantile)

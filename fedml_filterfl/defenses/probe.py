@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from fedml_filterfl.defenses.base import Network
-from fedml_filterfl.defenses.scoring import upload_sizes
+from fedml_filterfl.defenses.scoring import upload_sizes, youth
 from fedml_filterfl.models.base import first_order
 from fedml_filterfl.threads import side_by_side
 from fedml_filterfl.updates import Weights
@@ -89,6 +89,11 @@ class Probes:
         """How far each upload has moved, on the plain samples."""
         at_rest = torch.stack([upload.at_rest for upload in self.uploads])
         return upload_sizes(at_rest - self.old.at_rest)
+
+    @cached_property
+    def youth(self) -> float:
+        """How young the previous model is, from 0 to 1, by the median upload."""
+        return float(youth(self.sizes.nanmedian(), self.old.at_rest))
 
 
 def mean_responses(

@@ -93,7 +93,7 @@ def recover(
     chosen = samples[torch.randperm(len(samples), generator=generator)[: settings.samples]]
     old, mean, *probes = side_by_side(lambda net: Probe(net, chosen), networks, setup.device)
     starts = _filter_triggers(settings, setup, old, mean, len(uploads), generator)
-    candidates = _candidates(old, probes, starts)
+    candidates, settled = _candidates(old, probes, starts), not Probes(old, probes).youth
 
     def sharpen(first: int) -> tuple[Tensor, Tensor]:
         group = slice(first, first + GROUP)
@@ -102,7 +102,7 @@ def recover(
             candidates[group],
         )
         return search.best(
-            starts[classes], classes, settings.sharpen_classes, settings.sharpen_steps
+            starts[classes], classes, settings.sharpen_classes, settings.sharpen_steps, settled
         )
 
     found = side_by_side(sharpen, range(0, len(uploads), GROUP), setup.device)

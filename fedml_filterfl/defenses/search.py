@@ -28,17 +28,17 @@ class Search(Probes):
 
     @torch.no_grad()
     def best(
-        self, starts: Tensor, classes: Tensor, finalists: int, steps: int
+        self, starts: Tensor, classes: Tensor, finalists: int, steps: int, settled: bool
     ) -> tuple[Tensor, Tensor]:
         """Give all candidates a heat and the best a final; return one trigger for each upload.
 
-        The class that an upload favours has a place in a final of two or more: a dormant trigger
-        starts slowly, and poisoned labels tilt a model towards their class.
+        Once the model has ``settled``, the class that an upload favours has a place in a final of
+        two or more: a dormant trigger starts slowly, and poisoned labels tilt a model their way.
         """
         if steps:
             starts = self._climb(starts, classes, HEAT_LENGTHS, HEAT_SAMPLES)
             values = self._value(starts, classes, self._rows(-1, HEAT_SAMPLES))
-            if finalists > 1:
+            if settled and finalists > 1:
                 values[classes == self.favourites[:, None]] = torch.inf
             starts, classes = _top(starts, classes, values, finalists)
             lengths = torch.linspace(*FINAL_LENGTHS, steps).tolist()

@@ -103,7 +103,7 @@ def test_the_search_finds_the_pixel_and_the_class_that_each_upload_has_learned()
     planted[1, 4, 1] = planted[2, 7, 3] = 5
     old, *uploads = (Probe(linear(matrix), torch.zeros(2, 1, 3, 3)) for matrix in planted)
     starts, classes = torch.zeros(2, 4, 1, 3, 3), torch.arange(4).expand(2, 4)
-    found, chosen = Search(old, uploads, 1, 0.5).best(starts, classes, 2, 8)
+    found, chosen = Search(old, uploads, 1, 0.5).best(starts, classes, 2, 8, False)
     torch.testing.assert_close(found.flatten(1), torch.eye(9)[[4, 7]])
     assert chosen.tolist() == [1, 3]
 
@@ -113,12 +113,13 @@ def test_the_class_that_an_upload_favours_has_a_place_in_the_final():
     starts[0, 3, 0, 1, 1] = -1  # the strongest class starts too far away to win its heat
     old, slopes = Probe(linear(torch.zeros(4, 4)), samples), torch.tensor([0.3, 0.3, 0.3, 1]).diag()
 
-    def chosen(bias):
+    def chosen(bias, settled=True):
         search = Search(old, [Probe(linear(slopes, bias), samples)], 1, 0)
-        return int(search.best(starts, torch.arange(4)[None], 2, 8)[1])
+        return int(search.best(starts, torch.arange(4)[None], 2, 8, settled)[1])
 
     assert chosen(torch.eye(4)[3]) == 3
     assert chosen(torch.eye(4)[0]) != 3
+    assert chosen(torch.eye(4)[3], settled=False) != 3
 
 
 def test_a_frozen_network_equals_the_loaded_model_and_leaves_it_alone():
