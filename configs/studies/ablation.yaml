@@ -10,7 +10,6 @@ grid:
     - filterfl
     - {filterfl_memory: 0}
     - {filterfl_strikes: false}
-    - {filterfl_take_back: false}
     - {filterfl_least_share: 0}
     - {filterfl_damp_blocs: false}
     - {filterfl_sharpen_steps: 0}

@@ -1,9 +1,9 @@
-# FilterFL against every attack on MNIST, from 50 clean rounds, beside ideal and two baselines.
+# FilterFL against every attack on MNIST, from 50 clean rounds, beside ideal and four baselines.
 base: mnist
 settings: {frequency_of_the_test: 2}
 pretrain: {attack_type: none, defense_type: none, attack_schedule: multiple, comm_round: 50, frequency_of_the_test: 5}
 grid:
-  defense_type: [none, ideal, filterfl, flame, fltrust]
+  defense_type: [none, ideal, filterfl, flame, multikrum, fltrust, rlr]
   random_seed:
     - {random_seed: 0, attack_target: 7}
     - {random_seed: 1, attack_target: 0}

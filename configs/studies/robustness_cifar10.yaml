@@ -24,5 +24,5 @@ pretrain:
   lr_decay: 0.55
   frequency_of_the_test: 1
 grid:
-  defense_type: [none, ideal, filterfl, flame, fltrust]
+  defense_type: [none, ideal, filterfl, flame, multikrum, fltrust, rlr]
   attack_type: [badnets, blended, dba, neurotoxin, a3fl, {attack_type: badnets, partition_alpha: 0.1}]

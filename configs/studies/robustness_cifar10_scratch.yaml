@@ -12,5 +12,5 @@ settings:
   comm_round: 30
   frequency_of_the_test: 2
 grid:
-  defense_type: [none, ideal, filterfl, flame, fltrust]
+  defense_type: [none, ideal, filterfl, flame, multikrum, fltrust, rlr]
   attack_type: [badnets, blended, dba, neurotoxin, a3fl]

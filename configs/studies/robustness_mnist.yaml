@@ -1,8 +1,8 @@
-# FilterFL on MNIST across skew, attackers, round sizes, LDP and 100 classes, beside ideal and two baselines.
+# FilterFL on MNIST across skew, attackers, round sizes, LDP and 100 classes, beside ideal and four baselines.
 base: mnist
 settings: {comm_round: 50}
 grid:
-  defense_type: [none, ideal, filterfl, flame, fltrust]
+  defense_type: [none, ideal, filterfl, flame, multikrum, fltrust, rlr]
   random_seed:
     - {random_seed: 0, attack_target: 7}
     - {random_seed: 1, attack_target: 0}

@@ -16,15 +16,15 @@ from torch import Tensor
 
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict
 from fedml_filterfl.defenses.blocs import Blocs
-from fedml_filterfl.defenses.hindsight import Hindsight
 from fedml_filterfl.defenses.judge import BEYOND_DOUBT, Bench
-from fedml_filterfl.defenses.probe import Probes, picture
+from fedml_filterfl.defenses.migration import Origin, migrate
+from fedml_filterfl.defenses.probe import picture
 from fedml_filterfl.defenses.records import Strikes, Suspects
 from fedml_filterfl.defenses.recovery import Recovery, RecoverySettings, recover
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.registry import register_defense
 from fedml_filterfl.settings.types import Fraction
-from fedml_filterfl.updates import State, Weights, nest, to_device, unnest, weighted_mean
+from fedml_filterfl.updates import State, nest, to_device, unnest, weighted_mean
 
 SMALLEST_PANEL, LARGEST_PANEL = 3, 10
 WORTH_KEEPING = 0.46
@@ -50,8 +50,6 @@ class FilterFL(Defense):
         """The largest share of a response to discount if the trigger's negative causes it too."""
         strikes: bool = True
         """Add up the evidence against each client, and keep it out while that is high."""
-        take_back: bool = True
-        """When a trigger is confirmed, undo the last rounds' accepted updates that answer it."""
         damp_blocs: bool = True
         """In the first rounds, give less weight to uploads that share a suspect trigger."""
         least_share: Fraction = 0.5
@@ -65,60 +63,34 @@ class FilterFL(Defense):
         super().__init__(settings, setup)
         if setup.clients_per_round < 2:
             raise InputError("filterfl compares uploads, so client_num_per_round must be 2 or more")
-        self._sure = BEYOND_DOUBT * settings.threshold
-        self.load_state_dict(vars(Suspects.none(setup.shape)) | {"began_in": torch.tensor(0)})
+        self.load_state_dict(vars(Suspects.none(setup.shape)) | Origin().state_dict())
 
     def state_dict(self) -> State:
-        """Return the remembered triggers, strikes, bloc and rounds."""
-        state = vars(self._suspects) | {"began_in": torch.tensor(self._began_in)}
+        """Return the remembered triggers, strikes and bloc."""
+        state = vars(self._suspects) | self._origin.state_dict()
         state |= nest("strikes", self._strikes.state_dict())
-        state |= nest("bloc", self._blocs.state_dict())
-        return state | nest("past", self._hindsight.state_dict())
+        return state | nest("bloc", self._blocs.state_dict())
 
     def load_state_dict(self, state: State) -> None:
-        """Restore them. A state of release 0.1 holds only triggers, classes and priorities.
-
-        One of 0.2 has ``migrated`` in place of ``began_in``, and no past rounds.
-        """
-        state = {
-            "finders": torch.full_like(state["classes"], -1),
-            "units": torch.full_like(state["priority"], torch.nan),
-            "began_in": torch.tensor(1 if state.get("migrated", True) else 2),
-        } | state
+        """Restore them, from this release or an earlier one."""
+        state, self._origin = migrate(state)
         fields = {name: state[name] for name in Suspects.__dataclass_fields__}
         self._suspects = Suspects(**to_device(fields, self.setup.device))
         self._strikes = Strikes(unnest("strikes", state))
         self._blocs = Blocs(to_device(unnest("bloc", state), self.setup.device))
-        self._hindsight = Hindsight(self.setup, unnest("past", state))
-        self._began_in = int(state["began_in"])
 
     def cautions(self) -> list[str]:
-        """Report a run that two releases have judged, and updates that were taken back."""
-        cautions = []
-        if minor := self._began_in:
-            cautions.append(f"The first rounds were judged by the 'filterfl' of release 0.{minor}.")
-        if count := self._hindsight.taken_back:
-            cautions.append(
-                f"'filterfl' later rejected {count} of the uploads shown as accepted. Their "
-                "updates were taken back, unless another defense follows it."
-            )
-        return cautions
+        """Report a run that two releases have judged."""
+        return self._origin.cautions()
 
     def aggregate(self, round: Round) -> Verdict:
         """Extract knowledge, filter triggers from it, and exclude the uploads that answer one."""
         found = recover(self.settings, self.setup, round.previous, round.uploads, round.generator)
-        before = self._suspects
         decisions, factors = self._judge(round, found)
         shares = self._shares(round, decisions, factors)
         weights = dict(round.previous)
         if any(shares):
             weights = weighted_mean([weights, *round.uploads], [max(0, 1 - sum(shares)), *shares])
-        if self.settings.take_back:
-            weights = self._take_back(round, weights, before)
-            if self._suspects.classes_over(self._sure):
-                self._hindsight.forget()
-            elif not found.youth:
-                self._hindsight.keep(round, found.old.samples, shares)
         pictures = {"Generated samples": (found.samples, torch.arange(self.setup.classes))}
         if len(kept := self._suspects.triggers):
             pictures["Recovered triggers"] = (picture(kept), self._suspects.classes)
@@ -132,11 +104,12 @@ class FilterFL(Defense):
         if count == 1:
             return [Decision(None, True, reason="no other upload to compare it with")], [1]
         clients = torch.tensor(round.clients, device=self.setup.device)
-        proven = self._suspects.classes_over(self._sure)
+        proven = self._suspects.classes_over(BEYOND_DOUBT * settings.threshold)
         factors = [1.0] * count
         if settings.damp_blocs:
             factors = self._blocs.damp(round.number, found, proven).tolist()
-        bench = self._bench(found, self._panel(round, factors))
+        panel = self._panel(round, factors)
+        bench = Bench(found, panel, settings.quantile, settings.mirror, settings.threshold)
         own = bench.test_own(found, clients)
         kept = self._suspects.joined(own, WORTH_KEEPING * settings.threshold, settings.memory)
         table = own.priority[:, None]
@@ -152,10 +125,6 @@ class FilterFL(Defense):
         accused = torch.cat([own.classes, kept.classes])[rows]
         decisions = map(self._decide, round.clients, scores.tolist(), accused.tolist(), factors)
         return list(decisions), factors
-
-    def _bench(self, probes: Probes, panel: Sequence[int]) -> Bench:
-        settings = self.settings
-        return Bench(probes, panel, settings.quantile, settings.mirror, settings.threshold)
 
     def _panel(self, round: Round, factors: Sequence[float]) -> list[int]:
         """Draw the places of the uploads that serve as references. Suspect ones come last."""
@@ -192,19 +161,3 @@ class FilterFL(Defense):
         # One poisoned upload that is missed and averaged alone would plant its backdoor at once.
         total = max(sum(shares), self.settings.least_share * sum(round.shares))
         return [share and share / total for share in shares]
-
-    @torch.no_grad()
-    def _take_back(self, round: Round, weights: Weights, before: Suspects) -> Weights:
-        """Review the last rounds if a class's triggers have passed the threshold, or all doubt."""
-        suspects, threshold = self._suspects, self.settings.threshold
-        levels = threshold, self._sure
-        if all(suspects.classes_over(level) <= before.classes_over(level) for level in levels):
-            return weights
-
-        def guilty(probes: Probes, clients: Tensor) -> Tensor:
-            panel = range(min(len(clients), LARGEST_PANEL))
-            scores, _ = self._bench(probes, panel).test_remembered(suspects)
-            fair = (clients[:, None] != suspects.finders) | (suspects.priority > self._sure)
-            return ((scores > threshold) & fair & (suspects.priority > threshold)).any(1)
-
-        return self._hindsight.review(weights, round.layout, guilty)

@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.faults import RunFailed
 from fedml_filterfl.settings import files
+from fedml_filterfl.settings.files import LOCK
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from fedml_filterfl.settings.config import Config
 
 FORMAT_VERSION = 1
-LOCK = ".lock"
 DEFAULT_PARENT = Path("runs")
 
 
@@ -35,9 +35,7 @@ class RunFolder:
     @property
     def started(self) -> bool:
         """Whether the folder holds a run."""
-        return (self.path / "config.yaml").is_file() and (
-            (self.path / LOCK).exists() or (self.path / "decisions.csv").exists()
-        )
+        return files.holds_run(self.path)
 
     @property
     def finished(self) -> bool:

@@ -74,7 +74,8 @@ def _find_run(config: Config) -> Config:
 
 
 def _changes(config: Config, folder: RunFolder) -> list[str]:
-    values = {key: value for key, value in folder.settings().items() if key not in PLACEMENT_KEYS}
+    stored = files.read_settings(folder.path / "config.yaml")
+    values = {key: value for key, value in stored.items() if key not in PLACEMENT_KEYS}
     plugins = values.get("plugins", [])
     try:
         # Checked again, so that a key which is newer than the run gets its default.

@@ -11,6 +11,9 @@ from ruamel.yaml import YAML, YAMLError
 from fedml_filterfl.errors import InputError, unknown_name
 
 MAX_BYTES = 1 << 20
+LOCK = ".lock"
+RETIRED_KEYS = {"filterfl_take_back"}
+"""Settings that the run folders of earlier releases hold, and this one does not have."""
 
 
 def presets() -> dict[str, Path]:
@@ -64,6 +67,21 @@ def flatten(document: Mapping[Any, Any]) -> dict[str, Any]:
             key = str(raw_key).strip().lower()
             if values.setdefault(key, value) is not value and values[key] != value:
                 raise InputError(f"{key} is set twice, to different values")
+    return values
+
+
+def holds_run(folder: Path) -> bool:
+    """Tell whether a run has stored its config in ``folder``."""
+    return (folder / "config.yaml").is_file() and (
+        (folder / LOCK).exists() or (folder / "decisions.csv").exists()
+    )
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """Read a config by bare key. The one that a run stored loses its ``RETIRED_KEYS``."""
+    values = flatten(read_yaml(path))
+    if path.name == "config.yaml" and holds_run(path.parent):
+        return {key: value for key, value in values.items() if key not in RETIRED_KEYS}
     return values
 
 

@@ -176,7 +176,7 @@ class _Planner:
         if name not in self._bases:
             beside = self._folder / Path(name).expanduser()
             path = files.locate(beside if beside.is_file() else name)
-            self._bases[name] = path.parent, files.flatten(files.read_yaml(path))
+            self._bases[name] = path.parent, files.read_settings(path)
         return self._bases[name]
 
 

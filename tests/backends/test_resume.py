@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 from safetensors import safe_open
 
-from fedml_filterfl import InputError, run
+from fedml_filterfl import InputError, load_config, run
 from fedml_filterfl.faults import RunFailed
 from fedml_filterfl.packing import pack, unpack
 from fedml_filterfl.runs import checkpoint
@@ -123,6 +123,18 @@ def test_a_second_run_damages_nothing(whole, copy):
     with claim_folder(remembering(copy)), pytest.raises(InputError, match="another run is using"):
         run(remembering(copy, comm_round=6), resume=True)
     assert contents(copy) == contents(whole)
+
+
+def test_a_run_that_stored_a_retired_setting_resumes_but_a_config_with_it_is_refused(tmp_path):
+    path = run(tiny_config(defense_type="filterfl", comm_round=1, run_dir=tmp_path / "run")).path
+    stored = (path / "config.yaml").read_text()
+    old = stored.replace("  filterfl_strikes:", "  filterfl_take_back: true\n  filterfl_strikes:")
+    for folder in (path, tmp_path):
+        (folder / "config.yaml").write_text(old)
+    with pytest.raises(InputError, match="unknown key 'filterfl_take_back'"):
+        load_config(tmp_path)
+    longer = load_config(path, {"comm_round": 2, "run_dir": path})
+    assert run(longer, resume=True).summary()["rounds"] == 2
 
 
 def test_a_folder_that_is_no_run_is_refused(tmp_path):

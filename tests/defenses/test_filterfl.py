@@ -177,6 +177,18 @@ def test_a_state_of_release_0_2_keeps_its_triggers_and_strikes(migrated, release
     assert f"release {release}" in experiment.defense.cautions()[0]
 
 
+@pytest.mark.parametrize(("began_in", "release"), [(0, "0.3"), (2, "0.2")])
+def test_a_state_of_release_0_3_keeps_its_count_of_updates_taken_back(began_in, release):
+    defense = tiny_experiment(defense_type="filterfl").defense
+    old = {name: t for name, t in defense.state_dict().items() if name != "taken_back"}
+    past = {"past/taken_back": torch.tensor(4), "past/0/updates": torch.zeros(3, 9)}
+    defense.load_state_dict(old | past | {"began_in": torch.tensor(began_in)})
+    defense.load_state_dict(defense.state_dict())
+    origin, taken_back = defense.cautions()
+    assert f"release {release}" in origin
+    assert "rejected 4 of" in taken_back
+
+
 def test_an_upload_that_overflows_is_excluded_and_spares_the_others():
     experiment = tiny_experiment(defense_type="filterfl")
     round = first_round(experiment)

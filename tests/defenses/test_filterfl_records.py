@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from fedml_filterfl import load_config
 from fedml_filterfl.client import Assignment
-from fedml_filterfl.defenses import hindsight, records
+from fedml_filterfl.defenses import records
 from fedml_filterfl.defenses.base import Round
 from fedml_filterfl.defenses.filterfl import FilterFL
 from fedml_filterfl.defenses.records import Strikes, Suspects
@@ -80,37 +80,6 @@ def test_eight_attackers_of_ten_are_caught_and_the_step_is_shortened(digits):
 
     verdict, _ = judge(poisoned, state, 2, range(10, 20))  # ten strangers, and none is honest
     assert sum(decision.excluded for decision in verdict.decisions) >= 9
-
-
-def test_a_missed_update_is_taken_back_once_its_trigger_is_confirmed(digits):
-    previous, honest, poisoned, judge = digits
-    first, state = judge([poisoned[0], *honest[1:]], threshold=1000)
-    assert not any(decision.excluded for decision in first.decisions)
-    uploads = [*honest[:9], poisoned[9]]
-    (kept, _), (undone, after) = (judge(uploads, state, 2, take_back=on) for on in (False, True))
-    assert after["past/taken_back"] == 1
-    for name, weight in previous.items():
-        step = (poisoned[0][name] - weight) / 10
-        difference = kept.weights[name] - undone.weights[name]
-        torch.testing.assert_close(difference, step, rtol=0.01, atol=1e-6)
-    assert judge(uploads, after, 3)[1]["past/taken_back"] == 1
-
-
-def test_honest_rounds_are_kept_whole_and_bounded_in_updates_and_bytes(digits, monkeypatch):
-    _, honest, _, judge = digits
-    monkeypatch.setattr(hindsight, "MOST_UPDATES", 25)
-
-    def kept(state):
-        return [len(tensor) for key, tensor in state.items() if key.endswith("/updates")]
-
-    state = None
-    for number in range(1, 4):
-        _, state = judge(honest, state, number)
-    assert (kept(state), state["past/taken_back"]) == ([10, 10], 0)
-    monkeypatch.setattr(hindsight, "MOST_BYTES", 21 * state["past/0/previous"].nbytes)
-    assert kept(judge(honest, state, 4)[1]) == [10]
-    monkeypatch.setattr(hindsight, "MOST_BYTES", 10 * state["past/0/previous"].nbytes)
-    assert kept(judge(honest)[1]) == []
 
 
 @pytest.mark.parametrize("boost", [0, 1e-3, 5])
