@@ -110,7 +110,7 @@ class FilterFL(Defense):
             factors = self._blocs.damp(round.number, found, proven).tolist()
         panel = self._panel(round, factors)
         bench = Bench(found, panel, settings.quantile, settings.mirror, settings.threshold)
-        own = bench.test_own(found, clients)
+        own = bench.test_own(clients)
         kept = self._suspects.joined(own, WORTH_KEEPING * settings.threshold, settings.memory)
         table = own.priority[:, None]
         if len(kept.classes):

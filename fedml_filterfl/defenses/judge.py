@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fedml_filterfl.defenses.probe import Probes, mirrored_responses
+from fedml_filterfl.defenses.probe import mirrored_responses
 from fedml_filterfl.defenses.records import Suspects
 from fedml_filterfl.defenses.recovery import Recovery
 from fedml_filterfl.defenses.scoring import (
@@ -38,23 +38,29 @@ class Bench:
     """
 
     def __init__(
-        self, probes: Probes, panel: Sequence[int], quantile: float, mirror: float, threshold: float
+        self,
+        found: Recovery,
+        panel: Sequence[int],
+        quantile: float,
+        mirror: float,
+        threshold: float,
     ) -> None:
-        self._probes, self._panel = probes, list(panel)
+        self._found, self._panel = found, list(panel)
         self._quantile, self._mirror = quantile, mirror
         self._threshold, self._sure = threshold, BEYOND_DOUBT * threshold
-        sizes = probes.sizes
+        sizes = found.sizes
         moved = sizes.where(sizes > 0, torch.nan)[self._panel]
         self._typical = moved.nanmedian().nan_to_num(1)
         self._to_typical = (self._typical / moved)[:, None, None]
-        self._youth = youth(self._typical, probes.old.at_rest)
+        self._youth = youth(self._typical, found.old.at_rest)
         # Both allowances are for clients with unlike data; together they would hide too much.
         self._excused = ~(stand_apart(sizes, moved) & (self._youth > 0))
         self._allowances = allowances(sizes, self._typical).where(self._excused, UNEXCUSED)
 
-    def test_own(self, found: Recovery, clients: Tensor) -> Suspects:
+    def test_own(self, clients: Tensor) -> Suspects:
         """Return each upload's own trigger, with its score as the priority."""
-        panel, triggers, classes = self._panel, found.triggers, found.classes
+        found, panel = self._found, self._panel
+        triggers, classes = found.triggers, found.classes
         responses = mirrored_responses([found.uploads[place] for place in panel], triggers)
         # A young model's responses are mostly texture, and what is left of them is no yardstick.
         most = 0 if self._youth else self._mirror
@@ -75,7 +81,7 @@ class Bench:
 
     def test_remembered(self, suspects: Suspects) -> tuple[Tensor, Suspects]:
         """Return scores shaped (uploads, triggers), and the triggers as they go on."""
-        responses = mirrored_responses([self._probes.old, *self._probes.uploads], suspects.triggers)
+        responses = mirrored_responses([self._found.old, *self._found.uploads], suspects.triggers)
         old, new = responses[0, 0], responses[1:] - responses[0]
         panel = new[self._panel, 0] * self._to_typical
         reference = Reference.of(panel, old, suspects.classes, self._quantile)

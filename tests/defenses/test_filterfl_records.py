@@ -60,8 +60,8 @@ def digits():
     )
     layout, generator = Layout.of(experiment.task.model), torch.Generator()
 
-    def judge(uploads, state=None, number=1, clients=range(10), **settings):
-        defense = FilterFL(FilterFL.Settings(**settings), experiment.defense.setup)
+    def judge(uploads, state=None, number=1, clients=range(10)):
+        defense = FilterFL(FilterFL.Settings(), experiment.defense.setup)
         if state:
             defense.load_state_dict(unpack(pack(state))[0])
         round = Round(
