@@ -6,52 +6,62 @@
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 venv=$root/.venv
+fetched=$root/.python
+read -r version <"$root/.python-version"
 
 fail() { printf '%s\n' "$@" >&2; exit 2; }
 
-# FedML installs only on Python 3.10 and 3.11. Debian ships ensurepip apart from Python.
+# Debian ships ensurepip apart from Python.
 usable() {
-    "$1" -c 'import ensurepip, sys; sys.exit(sys.version_info[:2] not in [(3, 10), (3, 11)])' \
+    "$1" -c "import ensurepip, sys; sys.exit('%d.%d' % sys.version_info[:2] != '$version')" \
         >/dev/null 2>&1
+}
+
+through_uv() {
+    "$1" python install --quiet --no-bin "$version" >&2 &&
+        "$1" python find --no-project --managed-python "$version"
 }
 
 find_python() {
     local python tool
     if [ -n "${PYTHON:-}" ]; then
-        usable "$PYTHON" || fail "PYTHON=$PYTHON is not Python 3.10 or 3.11 with the venv module."
+        usable "$PYTHON" || fail "PYTHON=$PYTHON is not Python $version with the venv module."
         echo "$PYTHON"
         return
     fi
-    for python in python3.11 python3.10 python3 python "$root/.python/bin/python" \
-        "${PYENV_ROOT:-${HOME:-}/.pyenv}"/versions/3.1[01]*/bin/python; do
+    for python in "python$version" python3 python "$fetched/bin/python" \
+        "${PYENV_ROOT:-${HOME:-}/.pyenv}/versions/$version".*/bin/python; do
         if usable "$python"; then echo "$python"; return; fi
     done
-    if command -v uv >/dev/null && uv python install 3.11 >&2; then
-        python=$(uv python find --no-project --managed-python 3.11 || true)
-        if usable "$python"; then echo "$python"; return; fi
-    fi
+    echo "Python $version is not installed; fetching it." >&2
+    if command -v uv >/dev/null && through_uv uv; then return; fi
     for tool in micromamba mamba conda; do
-        if command -v "$tool" >/dev/null && "$tool" create --yes --quiet --prefix "$root/.python" \
-            --override-channels --channel conda-forge python=3.11 pip >&2; then
-            echo "$root/.python/bin/python"
+        if command -v "$tool" >/dev/null && rm -rf "$fetched" && "$tool" create --yes --quiet \
+            --prefix "$fetched" --override-channels --channel conda-forge "python=$version" >&2; then
+            echo "$fetched/bin/python"
             return
         fi
     done
-    fail "FedML needs Python 3.10 or 3.11, and none was found. Install one of these and try again:" \
-        "  Python 3.11 (apt install python3.11 python3.11-venv, or brew install python@3.11)" \
-        "  uv or conda, through which this script will fetch Python 3.11" \
-        "Or name an interpreter: PYTHON=/path/to/python3.11 ./run.sh"
+    # Any Python can install uv, which can fetch the right one.
+    if command -v python3 >/dev/null && python3 -m venv --clear "$fetched" >&2 &&
+        "$fetched/bin/pip" install --quiet uv >&2 && through_uv "$fetched/bin/uv"; then return; fi
+    fail "Python $version was neither found nor fetched. Install it, uv or conda, and try again." \
+        "Or name an interpreter: PYTHON=/path/to/python$version ./run.sh"
 }
 
-wanted="$root $(cat "$root/pyproject.toml" "$root/setup.py" | cksum)"
-if [ "$(cat "$venv/.installed" 2>/dev/null)" != "$wanted" ]; then
+wanted="$root $version $(cat "$root/pyproject.toml" "$root/setup.py" | cksum)"
+if [ "$(cat "$venv/.installed" 2>/dev/null)" != "$wanted" ] || [ ! -x "$venv/bin/python" ]; then
     if ! usable "$venv/bin/python"; then
-        [ ! -e "$venv" ] || fail "$venv is not a Python 3.10 or 3.11 environment: move it away."
+        [ ! -e "$venv" ] || [ -f "$venv/pyvenv.cfg" ] || [ -z "$(ls -A "$venv")" ] ||
+            fail "$venv holds something other than a virtual environment: move it away."
         python=$(find_python)
-        "$python" -m venv "$venv"
+        "$python" -m venv --clear "$venv"
     fi
     echo "Installing into $venv. PyTorch is large, so this takes a few minutes." >&2
-    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable "${root}[dev]"
+    "$venv/bin/python" -m ensurepip >/dev/null  # uv makes environments without pip
+    install=("$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-warn-conflicts)
+    "${install[@]}" --editable "${root}[dev]"
+    "${install[@]}" --no-deps fedml==0.9.6  # its own pins cannot be met on this Python
     echo "$wanted" >"$venv/.installed"
 fi
 

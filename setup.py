@@ -1,4 +1,4 @@
-"""What pyproject.toml cannot say: where the packages lie, and the ``fedml run`` hook."""
+"""What pyproject.toml cannot say: where the packages lie, and the start-up hook."""
 
 from setuptools import Distribution, find_packages, setup
 

@@ -73,7 +73,7 @@ class IBA(Trigger):
         """Adam's rate for the generator."""
 
         @model_validator(mode="after")
-        def _shrinks(self) -> "IBA.Settings":
+        def _shrinks(self) -> IBA.Settings:
             if self.epsilon > self.start_epsilon:
                 raise ValueError("iba_epsilon must not be more than iba_start_epsilon")
             return self

@@ -28,7 +28,7 @@ class LabelFlipping(Untargeted):
         """What each becomes; FedML's `target_class_list`."""
 
         @model_validator(mode="after")
-        def _pair_up(self) -> "LabelFlipping.Settings":
+        def _pair_up(self) -> LabelFlipping.Settings:
             old, new = self.original_classes, self.target_classes
             if not len(set(old)) == len(old) == len(new) or old == new:
                 raise ValueError(

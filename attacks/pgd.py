@@ -26,7 +26,7 @@ class PGD(TrainingRule):
         """`l2` over all parameters, or `linf` for each."""
 
         @model_validator(mode="after")
-        def _linf_needs_radius(self) -> "PGD.Settings":
+        def _linf_needs_radius(self) -> PGD.Settings:
             if self.norm == "linf" and (
                 self.radius == "honest" or "radius" not in self.model_fields_set
             ):

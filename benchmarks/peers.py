@@ -30,7 +30,7 @@ SIMULATORS = {
     "ours + filterfl": ("ours.py", None),
     "ours in bfloat16": ("ours.py", None),
     "plain loop": ("plain_loop.py", None),
-    "stock FedML": ("stock_fedml.py", "fedml==0.9.6"),
+    "stock FedML": ("stock_fedml.py", None),
     "Flower": ("flower_app.py", "flwr[simulation]==1.42.0"),
     "pfl-research": ("pfl_app.py", "pfl==0.6.0"),
 }

@@ -3,10 +3,11 @@
 Names load on first use, so that importing the package costs nothing and needs no FedML.
 """
 
-from importlib import import_module
-from typing import Any
+TYPE_CHECKING = False  # every program's start imports this module, so it does without ``typing``
+if TYPE_CHECKING:
+    from typing import Any
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 _HOMES = {
     "register": "adapter.script",
@@ -32,6 +33,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    from importlib import import_module
+
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

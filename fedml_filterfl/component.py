@@ -59,9 +59,9 @@ class Component:
         ]
         return [f"'{name}' ran on less than its original budget: {'; '.join(cuts)}."] * bool(cuts)
 
-    def state_dict(self) -> "State":
+    def state_dict(self) -> State:
         """Return everything that is remembered between rounds, as named tensors."""
         return {}
 
-    def load_state_dict(self, state: "State") -> None:
+    def load_state_dict(self, state: State) -> None:
         """Replace what is remembered with a result of :meth:`state_dict`, possibly on the CPU."""

@@ -35,13 +35,13 @@ class Experiment:
     resume: bool = False
 
     @classmethod
-    def load(cls, config: Config, resume: bool = False) -> "Experiment":
+    def load(cls, config: Config, resume: bool = False) -> Experiment:
         """Build everything from the config. With ``resume``, go on with the run in ``run_dir``."""
         experiment = cls.build(config, load_task(config.settings))
         return replace(experiment, from_config=True, resume=resume)
 
     @classmethod
-    def build(cls, config: Config, task: Task) -> "Experiment":
+    def build(cls, config: Config, task: Task) -> Experiment:
         """Build the defense and the attack for ``task``."""
         keep_freed_memory()
         make_current(task.device)

@@ -68,7 +68,7 @@ def inspect_command(
 
 def _build_filter(
     source: str, overrides: Sequence[str], shape: Any, classes: int, mean: Any, std: Any
-) -> "Filter":
+) -> Filter:
     from fedml_filterfl.hardware import defense_device
     from fedml_filterfl.library import Filter
     from fedml_filterfl.settings.config import load_config
@@ -90,7 +90,7 @@ def _build_filter(
     )
 
 
-def _save(outcome: "Outcome", uploads: Sequence[Path], out: Path) -> None:
+def _save(outcome: Outcome, uploads: Sequence[Path], out: Path) -> None:
     """Write ``findings.json``, and each backdoored upload's trigger as a picture and a tensor."""
     import json
     from dataclasses import asdict

@@ -2,6 +2,7 @@
 
 import sys
 
+from fedml_filterfl.adapter.installed import require_fedml
 from fedml_filterfl.cluster import mpiexec
 from fedml_filterfl.cluster.children import require_module
 from fedml_filterfl.experiment import Experiment
@@ -20,6 +21,7 @@ def run(config: Config, resume: bool = False) -> RunFolder:
         InputError: for bad data or settings, before any training.
         RunFailed: for a lost or silent process, or a full disk.
     """
+    require_fedml()
     backend, rank = config.settings.backend, config.settings.rank
     if backend == "MPI" and mpiexec.is_rank():
         from fedml_filterfl.adapter.mpi import run_rank

@@ -10,12 +10,11 @@ from collections.abc import Callable
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from fedml_filterfl.errors import InputError, unknown_name
 
 ENTRY_POINT_GROUP = "fedml_filterfl.plugins"
-T = TypeVar("T")
 
 
 class Registry:
@@ -30,7 +29,7 @@ class Registry:
         self._entries: dict[str, Any] = {}
         self._loaded = False
 
-    def register(self, name: str) -> Callable[[T], T]:
+    def register[T](self, name: str) -> Callable[[T], T]:
         """Return a decorator that registers its class or function as ``name``."""
         if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9][a-z0-9_]*:?", name):
             raise InputError(

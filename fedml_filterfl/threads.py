@@ -8,16 +8,13 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
 
 import torch
 
 NAME = "side_by_side"
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-def side_by_side(
+def side_by_side[Item, Result](
     work: Callable[[Item], Result], items: Sequence[Item], device: torch.device
 ) -> list[Result]:
     """Return ``work`` of each item, started in their order. On a GPU they go one at a time.

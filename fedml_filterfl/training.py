@@ -33,7 +33,7 @@ class Recipe:
     """Run the forward pass in mixed precision."""
 
     @classmethod
-    def honest(cls, settings: Settings, round: int) -> "Recipe":
+    def honest(cls, settings: Settings, round: int) -> Recipe:
         """Return what an honest client does in ``round``."""
         return cls(
             settings.epochs,
@@ -68,7 +68,7 @@ class Turn:
     generator: torch.Generator
     memory: State = field(default_factory=dict)
     """What this client keeps between its turns, wherever they run. Change it in place."""
-    private_step: Callable[["Turn", Prepare | None], None] | None = None
+    private_step: Callable[[Turn, Prepare | None], None] | None = None
     """Set for an attacker under LDP. :func:`fit` then takes this step in place of training."""
 
 

@@ -58,7 +58,7 @@ class Layout:
     """Float buffers, such as BatchNorm statistics. They stay out of norms, votes and noise."""
 
     @classmethod
-    def of(cls, model: nn.Module) -> "Layout":
+    def of(cls, model: nn.Module) -> Layout:
         """Read the layout from a model."""
         parameters = tuple(name for name, _ in model.named_parameters(remove_duplicate=False))
         floats = (name for name, t in model.state_dict().items() if t.is_floating_point())

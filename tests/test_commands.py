@@ -1,9 +1,6 @@
 import json
 import os
 import re
-import shutil
-import subprocess
-import sys
 
 import pytest
 from safetensors.torch import load_file
@@ -121,22 +118,6 @@ def test_bad_input_exits_with_2_before_anything_is_written(tmp_path, words, mess
     assert not list(tmp_path.iterdir())
 
 
-def test_fedmls_own_run_subcommands_stay():
-    script = """\
-import fedml_filterfl.adapter.hook
-from click.testing import CliRunner
-from fedml.cli.cli import cli
-for words in ("run --help", "run stop --help", "version", "run --cf nothing.yaml"):
-    result = CliRunner().invoke(cli, words.split())
-    print(result.exit_code, repr(result.output))
-"""
-    group, stop, version, missing = command("python", "-c", script).stdout.splitlines()
-    assert all(word in group for word in ("list", "logs", "status", "stop", "fedml run CONFIG"))
-    assert stop.startswith("0 ") and "--run_id" in stop
-    assert "0.9.6" in version
-    assert missing.startswith("2 ") and "nothing.yaml" in missing
-
-
 def test_list_shows_names_with_their_settings():
     assert "filterfl_threshold: 5.0" in invoke("list").output
     only = invoke("list", "BadNets").output
@@ -186,21 +167,6 @@ def test_the_demo_shows_the_backdoor_and_then_stops_it(tmp_path):
         path.parent.name: json.loads(path.read_text())["asr"]
         for path in tmp_path.glob("runs/*/summary.json")
     }
-    assert asr["digits-badnets-fedavg"] >= 80
-    assert asr["digits-badnets-filterfl"] <= 5
+    assert asr["digits-badnets-fedavg"] > 90
+    assert asr["digits-badnets-filterfl"] < 1
     assert result.stdout.count("report.html") == 2
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="a shell script")
-def test_run_sh_says_what_to_install_when_there_is_no_python(tmp_path):
-    for name in ("run.sh", "pyproject.toml", "setup.py"):
-        (tmp_path / name).write_bytes((ROOT / name).read_bytes())
-    (tmp_path / "bin").mkdir()
-    for tool in ("cat", "cksum", "dirname"):
-        (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
-    bare = {"PATH": str(tmp_path / "bin"), "HOME": str(tmp_path)}
-    words = [shutil.which("bash"), "run.sh"]
-    result = subprocess.run(words, env=bare, capture_output=True, text=True)
-    assert result.returncode == 2
-    assert "Python 3.10 or 3.11" in result.stderr
-    assert not (tmp_path / ".venv").exists()

@@ -1,6 +1,7 @@
 import copy
 import json
 import os
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -132,12 +133,8 @@ print(result.train_metrics_clientapp[1]["excluded"])
 """
 
 
-@pytest.mark.skipif(
-    "FILTERFL_TEST_FLOWER" not in os.environ,
-    reason="set FILTERFL_TEST_FLOWER to a folder made by 'pip install --target FOLDER flwr'",
-)
+@pytest.mark.skipif(not find_spec("flwr"), reason="needs Flower: pip install flwr")
 def test_the_flower_strategy_excludes_the_attacker(saved):
-    path = os.pathsep.join([os.environ["FILTERFL_TEST_FLOWER"], str(ROOT / "examples")])
-    quiet = {"PYTHONPATH": path, "FLWR_TELEMETRY_ENABLED": "0"}
+    quiet = {"PYTHONPATH": str(ROOT / "examples"), "FLWR_TELEMETRY_ENABLED": "0"}
     result = command("python", "-c", FLOWER, *saved[1], env=os.environ | quiet)
     assert result.stdout.split() == ["1"], result.stderr

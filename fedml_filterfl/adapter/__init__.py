@@ -1,11 +1,9 @@
 """The only part of the package that imports FedML.
 
-Importing FedML warns about its own dependencies. Nobody can act on that, so it is silenced here,
-before any module of this package imports it.
+``fedml_filterfl.pth`` imports this package as Python starts, so that FedML loads in a user's own
+script too. It and :mod:`hook` therefore import nothing that Python has not already loaded.
 """
 
-import warnings
+from fedml_filterfl.adapter import hook
 
-warnings.filterwarnings("ignore", message="pkg_resources is deprecated")
-warnings.filterwarnings("ignore", message=r"urllib3 \(.*\) or chardet")
-warnings.filterwarnings("ignore", module=r"(fedml|wandb|pkg_resources)(\.|$)")
+hook.install()

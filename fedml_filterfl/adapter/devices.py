@@ -11,6 +11,7 @@ from typing import Any
 
 from fedml.cross_silo.server.message_define import MyMessage
 from paho.mqtt.client import Client
+from paho.mqtt.enums import CallbackAPIVersion
 
 from fedml_filterfl.adapter.patches import start_fedml
 from fedml_filterfl.adapter.plugins import Trainer
@@ -41,7 +42,8 @@ class Devices:
         self._store = Store(access)
         self._global: tuple[str, Weights] = "", {}
         self._inbox: SimpleQueue[bytes] = SimpleQueue()
-        self._mqtt = mqtt = Client()
+        mqtt: Any = Client(CallbackAPIVersion.VERSION2)
+        self._mqtt = mqtt
         mqtt.username_pw_set(USER, access.password)
         mqtt.on_message = lambda _, __, message: self._inbox.put(message.payload)
         mqtt.connect(LOOPBACK, access.mqtt_port, KEEPALIVE)

@@ -1,47 +1,54 @@
-"""Teaches the ``fedml`` command ``fedml run CONFIG``.
+"""What happens as Python starts: FedML gets its stand-ins, and its command ``fedml run CONFIG``.
 
-FedML's command has no plugin mechanism. ``fedml_filterfl.pth`` imports this module when that
-command starts, and at no other time. No file of FedML's changes, so uninstalling leaves it whole.
+FedML has no plugin mechanism. No file of its own changes, so uninstalling us leaves it whole.
 """
 
+import os
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
-from typing import Any
 
-RUN_MODULE = "fedml.cli.modules.run"
+TYPE_CHECKING = False  # importing ``typing`` would slow every program's start
+if TYPE_CHECKING:
+    from collections.abc import Sequence
+    from importlib.machinery import ModuleSpec
 
-
-def extend(group: Any) -> None:
-    """Send whatever is not one of FedML's own subcommands or options to ``filterfl run``."""
-    from fedml_filterfl.cli import run_command
-
-    group.add_command(run_command, "local")
-    group.help += "\n\n'fedml run CONFIG [key=value ...]' runs a fedml-filterfl experiment here."
-    parse_args = group.parse_args
-
-    def route(context: Any, args: list[str]) -> list[str]:
-        options = (name for option in group.params for name in option.opts)
-        if args and args[0].partition("=")[0] not in {*group.commands, *options}:
-            args = ["local", *args]
-        return parse_args(context, args)
-
-    group.parse_args = route
+FEDML_RUN_WORDS = frozenset(
+    "list logs status stop --help -h --api_key -k --version -v --platform -pf".split()  # noqa: SIM905
+)
+"""The subcommands and options of FedML's own ``fedml run``."""
 
 
-class _Loader(SourceFileLoader):
-    def exec_module(self, module: ModuleType) -> None:
-        super().exec_module(module)
-        extend(module.fedml_run)
+def install() -> None:
+    """Watch for FedML's import, and take over the command if it is ``fedml run CONFIG``."""
+    sys.meta_path.insert(0, _Finder())
+    if is_our_run(sys.argv):
+        # FedML's script takes its ``cli`` from this module, and so has no need to import FedML.
+        sys.modules["fedml.cli.cli"] = entry = type(sys)("fedml.cli.cli")
+        vars(entry)["cli"] = _run
+
+
+def is_our_run(argv: Sequence[str]) -> bool:
+    """Tell whether a command line is ``fedml run`` with anything but FedML's own words."""
+    return (
+        len(argv) > 2
+        and os.path.basename(argv[0]).removesuffix(".exe") == "fedml"  # noqa: PTH119
+        and argv[1] == "run"
+        and argv[2].partition("=")[0] not in FEDML_RUN_WORDS
+    )
+
+
+def _run() -> None:
+    from pkgutil import resolve_name
+
+    del sys.modules["fedml.cli.cli"]
+    resolve_name("fedml_filterfl.cli:main")()
 
 
 class _Finder:
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == RUN_MODULE else None
-        if spec and spec.origin:
-            spec.loader = _Loader(name, spec.origin)
-        return spec
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: object = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] != "fedml":
+            return None
+        from fedml_filterfl.adapter.stand_ins import find_spec
 
-
-sys.meta_path.insert(0, _Finder())  # type: ignore[arg-type]
+        return find_spec(name, path)

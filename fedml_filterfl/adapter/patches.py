@@ -6,16 +6,13 @@ from typing import Any
 
 import fedml
 
-from fedml_filterfl.errors import InputError
+from fedml_filterfl.adapter.installed import require_fedml
 from fedml_filterfl.settings import Settings
-
-FEDML_VERSION = "0.9.6"
 
 
 def go_offline() -> None:
     """Stop ``fedml.init`` from calling FedML's cloud, which no setting of FedML's prevents."""
-    if fedml.__version__ != FEDML_VERSION:
-        raise InputError(f"fedml-filterfl needs FedML {FEDML_VERSION}, not {fedml.__version__}")
+    require_fedml()
     # Posts to the cloud, stores a machine id, and on a TLS error edits certifi's bundle.
     fedml.core.mlops.fetch_config = _nothing
     # Probes the cloud, S3 and MQTT on every platform but simulation.

@@ -20,7 +20,7 @@ def fix_transport(backend: str, transport: Any) -> None:
     {"MPI": _fix_mpi, "GRPC": _fix_grpc, "MQTT_S3_MNN": _fix_mqtt}[backend](transport)
 
 
-def wait_in_qsize(queue: "Queue[Any]") -> None:
+def wait_in_qsize(queue: Queue[Any]) -> None:
     """Make ``qsize`` wait a little for a message. FedML calls it in a loop that takes a core."""
 
     def qsize() -> int:

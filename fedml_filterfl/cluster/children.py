@@ -35,7 +35,7 @@ kill -KILL $groups; rm -rf "$0"
 class Children:
     """Processes with a private scratch folder. Leaving the block ends them and removes it."""
 
-    def __enter__(self) -> "Children":
+    def __enter__(self) -> Children:
         self.folder = Path(tempfile.mkdtemp(prefix="filterfl-"))
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._guard = subprocess.Popen(
@@ -60,7 +60,7 @@ class Children:
         self._guard.kill()  # last, as we may yet be killed ourselves
         self._guard.communicate()
 
-    def start(self, name: str, command: Sequence[Any], **options: Any) -> "subprocess.Popen[bytes]":
+    def start(self, name: str, command: Sequence[Any], **options: Any) -> subprocess.Popen[bytes]:
         """Start a program in a session of its own: Ctrl-C reaches only us, and we stop it."""
         self._processes[name] = process = subprocess.Popen(
             list(map(str, command)), stdin=subprocess.DEVNULL, start_new_session=True, **options
@@ -134,7 +134,7 @@ def require_module(name: str, extra: str) -> None:
         raise InputError(f"this backend needs {name}: pip install 'fedml-filterfl[{extra}]'")
 
 
-def _signal(process: "subprocess.Popen[bytes]", number: int) -> None:
+def _signal(process: subprocess.Popen[bytes], number: int) -> None:
     if process.poll() is None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, number)

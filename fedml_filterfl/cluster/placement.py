@@ -16,8 +16,7 @@ MOST_BY_DEFAULT = 8
 def local_workers(settings: Settings) -> int:
     """Return how many workers to start on this machine."""
     on_gpu = training_device(settings).type == "cuda"
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    processors = gpu_count() if on_gpu else min(cores or 1, MOST_BY_DEFAULT)
+    processors = gpu_count() if on_gpu else min(os.process_cpu_count() or 1, MOST_BY_DEFAULT)
     return min(settings.worker_num or processors, settings.client_num_per_round)
 
 

@@ -29,7 +29,7 @@ class Watch:
         self._failing = threading.Lock()
         self._wait: tuple[float, float, str, Callable[[], str]] | None = None
 
-    def __enter__(self) -> "Watch":
+    def __enter__(self) -> Watch:
         self._cause = ""
         signal.signal(signal.SIGUSR2, self._ring)
         self.keep_checking(self._overdue)

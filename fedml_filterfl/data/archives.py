@@ -101,15 +101,8 @@ def _unpack(archive: Path, folder: str) -> None:
                 total = 0
                 for member in tar:
                     _check_total(total := total + member.size)
-                    # Plain files only. Debian's Python 3.11.2 has no extraction filters yet.
-                    if (
-                        not Path(folder, member.name)
-                        .resolve()
-                        .is_relative_to(Path(folder).resolve())
-                    ):
-                        raise ValueError(f"{member.name} would lie outside the folder")
                     if member.isfile():
-                        tar.extract(member, folder, set_attrs=False)
+                        tar.extract(member, folder, set_attrs=False, filter="data")
                 while tar.fileobj.read(1 << 20):  # gzip checks its checksum only at the very end
                     pass
     except (OSError, EOFError, ValueError, zlib.error, zipfile.error, tarfile.TarError) as error:

@@ -72,7 +72,7 @@ class ImageData:
     """What a reader of the results must know about the data."""
 
     @classmethod
-    def of(cls, tensors: Mapping[str, Any], **details: Any) -> "ImageData":
+    def of(cls, tensors: Mapping[str, Any], **details: Any) -> ImageData:
         """Build a data set from its four tensors by name."""
         return cls(**tensors, **details)
 
@@ -107,7 +107,7 @@ class ImageData:
         """The number of classes."""
         return int(max(self.train_labels.max(), self.test_labels.max())) + 1
 
-    def expecting(self, title: str, train: int, test: int) -> "ImageData":
+    def expecting(self, title: str, train: int, test: int) -> ImageData:
         """Return the data set, with a caution unless it has as many images as the published one."""
         found = len(self.train_labels), len(self.test_labels)
         if found == (train, test):
@@ -118,12 +118,12 @@ class ImageData:
         )
         return replace(self, cautions=[*self.cautions, caution])
 
-    def resized(self, side: int) -> "ImageData":
+    def resized(self, side: int) -> ImageData:
         """Return the data set with square images of ``side``."""
         train, test = resize(self.train_images, side), resize(self.test_images, side)
         return replace(self, train_images=train, test_images=test)
 
-    def standardised(self) -> "ImageData":
+    def standardised(self) -> ImageData:
         """Return the data set with the mean and deviation of up to 4,096 of its training images."""
         sample = self.train_images[:: math.ceil(len(self.train_images) / 4096)]
         moments = torch.zeros(2, self.shape[0], dtype=torch.float64)
@@ -137,7 +137,7 @@ class ImageData:
             self, mean=mean.round(decimals=4).tolist(), std=std.round(decimals=4).tolist()
         )
 
-    def to(self, device: torch.device) -> "ImageData":
+    def to(self, device: torch.device) -> ImageData:
         """Return the data set on ``device``."""
         return replace(
             self,

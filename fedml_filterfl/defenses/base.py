@@ -74,7 +74,7 @@ class Decision:
     reason: str = ""
 
     @classmethod
-    def screened(cls, fault: str) -> "Decision":
+    def screened(cls, fault: str) -> Decision:
         """Return the exclusion of a malformed upload, which no defense gets to see."""
         return cls(None, True, None, f"screened: {fault}")
 

@@ -57,7 +57,7 @@ class Bloc:
     @classmethod
     def of(
         cls, triggers: Tensor, responses: Tensor, members: Tensor, named: Tensor, votes: Tensor
-    ) -> tuple["Bloc", Tensor]:
+    ) -> tuple[Bloc, Tensor]:
         """Choose the trigger that best sets ``members`` (a mask) apart. Also return E on it."""
         push = responses[members][:, :, named].nanquantile(0.5, dim=0, interpolation="lower")
         norms = responses.norm(dim=2)

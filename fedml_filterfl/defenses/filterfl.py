@@ -123,8 +123,8 @@ class FilterFL(Defense):
         rows = torch.arange(count, device=clients.device).where(columns == 0, count + columns - 1)
         self.evidence = torch.cat([own.triggers, kept.triggers])[rows]
         accused = torch.cat([own.classes, kept.classes])[rows]
-        decisions = map(self._decide, round.clients, scores.tolist(), accused.tolist(), factors)
-        return list(decisions), factors
+        findings = round.clients, scores.tolist(), accused.tolist(), factors
+        return list(map(self._decide, *findings, strict=True)), factors
 
     def _panel(self, round: Round, factors: Sequence[float]) -> list[int]:
         """Draw the places of the uploads that serve as references. Suspect ones come last."""

@@ -85,7 +85,7 @@ class FilterFLPaper(Defense):
         """Run Step 2 only in this many first rounds: 0 for Table 11, 400 to 1600 for Table 12."""
 
         @model_validator(mode="after")
-        def _weights_fit(self) -> "FilterFLPaper.Settings":
+        def _weights_fit(self) -> FilterFLPaper.Settings:
             if self.lambda1 + self.lambda2 > 1:
                 raise ValueError("lambda1 + lambda2 must be at most 1")
             return self

@@ -51,7 +51,7 @@ class Geometry:
     """G · G"""
 
     @classmethod
-    def of(cls, uploads: Sequence[Weights], previous: Weights, names: Iterable[str]) -> "Geometry":
+    def of(cls, uploads: Sequence[Weights], previous: Weights, names: Iterable[str]) -> Geometry:
         """Measure the named tensors in one pass."""
         total = torch.zeros(())
         for name in names:

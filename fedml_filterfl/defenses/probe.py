@@ -63,7 +63,7 @@ class Probe:
         logits = [self._answer(samples + part[:, None]) for part in triggers.split(chunk)]
         return centred(torch.cat(logits)) - self.at_rest[rows]
 
-    def bias(self, old: "Probe") -> Tensor:
+    def bias(self, old: Probe) -> Tensor:
         """Return how much more than ``old`` it favours each class, on the plain samples."""
         return (self.at_rest - old.at_rest).mean(0)
 

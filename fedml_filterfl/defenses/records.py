@@ -31,12 +31,12 @@ class Suspects:
     """The independent unit of recent rounds, for an upload of size 1. NaN: not yet measured."""
 
     @classmethod
-    def none(cls, shape: Shape) -> "Suspects":
+    def none(cls, shape: Shape) -> Suspects:
         """Return an empty set."""
         whole, real = torch.empty(0, dtype=torch.long), torch.empty(0)
         return cls(torch.empty(0, *shape), whole, real, whole, real)
 
-    def joined(self, new: "Suspects", least: float, count: int) -> "Suspects":
+    def joined(self, new: Suspects, least: float, count: int) -> Suspects:
         """Add those of ``new`` with a priority over ``least``, and keep the best ``count``."""
         new = new._select((new.priority > least) & new.priority.isfinite())
         both = Suspects(*map(torch.cat, zip(vars(self).values(), vars(new).values(), strict=True)))
@@ -44,7 +44,7 @@ class Suspects:
         place_in_class = (both.classes[:, None] == both.classes).tril().sum(1)
         return both._select(place_in_class <= PER_CLASS)._select(slice(count))
 
-    def after(self, best_scores: Tensor, units: Tensor) -> "Suspects":
+    def after(self, best_scores: Tensor, units: Tensor) -> Suspects:
         """Return them after a round in which they got these independent scores and units."""
         priority = (FADE * self.priority).maximum(best_scores / UNITS_APART)
         return replace(self, priority=priority, units=units)
@@ -53,7 +53,7 @@ class Suspects:
         """Return the classes that have a trigger of a higher priority."""
         return set(self.classes[self.priority > priority].tolist())
 
-    def _select(self, rows: Tensor | slice) -> "Suspects":
+    def _select(self, rows: Tensor | slice) -> Suspects:
         return Suspects(*(field[rows] for field in vars(self).values()))
 
 

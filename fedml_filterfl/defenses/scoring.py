@@ -79,7 +79,7 @@ class Reference:
     """
 
     @classmethod
-    def of(cls, responses: Tensor, old: Tensor, classes: Tensor, quantile: float) -> "Reference":
+    def of(cls, responses: Tensor, old: Tensor, classes: Tensor, quantile: float) -> Reference:
         """Read it from the panel's E, in which NaN leaves an upload out, and the mean R(G)."""
         norms = responses.norm(dim=2)
         # Where most uploads are poisoned, so is the quantile; one honest upload is enough here.

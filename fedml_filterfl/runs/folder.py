@@ -46,7 +46,7 @@ class RunFolder:
         """Say how to resume the run."""
         return f"To go on: {shlex.join(['filterfl', 'run', str(self.path), '--resume'])}"
 
-    def begin(self, config: "Config") -> None:
+    def begin(self, config: Config) -> None:
         """Write the config. What a shorter run of it left as final results goes first."""
         for name in ("summary.json", "report.html", "model.safetensors"):
             (self.path / name).unlink(missing_ok=True)
@@ -85,7 +85,7 @@ class RunFolder:
         """Return the finished run's results."""
         return json.loads((self.path / "summary.json").read_bytes())
 
-    def table(self, name: str) -> "pd.DataFrame":
+    def table(self, name: str) -> pd.DataFrame:
         """Return ``metrics`` or ``decisions``."""
         import pandas as pd
 
@@ -103,7 +103,7 @@ def check_vacant(path: Path | None) -> None:
 
 
 @contextmanager
-def claim_folder(config: "Config") -> Iterator[RunFolder]:
+def claim_folder(config: Config) -> Iterator[RunFolder]:
     """Make the run's folder if need be, and keep other runs out of it."""
     path = config.settings.run_dir
     try:

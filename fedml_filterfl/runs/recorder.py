@@ -76,7 +76,7 @@ class Recorder:
         for notice in config.notices:
             self.say(f"Note: {notice}")
 
-    def __enter__(self) -> "Recorder":
+    def __enter__(self) -> Recorder:
         return self
 
     def __exit__(self, *exception: Any) -> None:

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
 LAST_EVALUATIONS = 4
 
 
-def measure(metrics: "pd.DataFrame", decisions: "pd.DataFrame") -> dict[str, Any]:
+def measure(metrics: pd.DataFrame, decisions: pd.DataFrame) -> dict[str, Any]:
     """Return the figures of ``summary.json``, in per cent. One that does not apply is None."""
     last = metrics.tail(LAST_EVALUATIONS)
     poisoned = decisions.excluded[decisions.malicious == 1]
@@ -27,5 +27,5 @@ def measure(metrics: "pd.DataFrame", decisions: "pd.DataFrame") -> dict[str, Any
     }
 
 
-def _mean(values: "pd.Series") -> float | None:
+def _mean(values: pd.Series) -> float | None:
     return round(float(values.mean()), 4) if values.count() else None

@@ -15,7 +15,7 @@ Log = Callable[[int, Mapping[str, float]], None]
 
 
 @contextmanager
-def tracking(config: "Config", folder: Path, first_round: int = 1) -> Iterator[Log]:
+def tracking(config: Config, folder: Path, first_round: int = 1) -> Iterator[Log]:
     """Yield a function that takes a round and its metrics."""
     with ExitStack() as stack:
         logs = []
@@ -48,7 +48,7 @@ def _tensorboard(folder: Path, first_round: int) -> Iterator[Log]:
 
 
 @contextmanager
-def _wandb(config: "Config", folder: Path) -> Iterator[Log]:
+def _wandb(config: Config, folder: Path) -> Iterator[Log]:
     import wandb
 
     settings = config.settings
@@ -59,7 +59,7 @@ def _wandb(config: "Config", folder: Path) -> Iterator[Log]:
             name=settings.run_name or folder.name,
             config=files.flatten(config.document()),
             dir=str(folder),
-            settings=wandb.Settings(console="off", silent=True, start_method="thread"),
+            settings=wandb.Settings(console="off", silent=True),
         )
     except Exception as error:  # wandb wraps some of its failures in a plain Exception
         raise InputError(f"enable_wandb: Weights & Biases did not start: {error}") from error

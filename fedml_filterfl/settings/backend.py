@@ -49,7 +49,7 @@ class CommArgs(Options):
     """Seconds to wait for a round's uploads from other processes."""
 
     @model_validator(mode="after")
-    def _check_combination(self) -> "CommArgs":
+    def _check_combination(self) -> CommArgs:
         if self.backend not in (valid := BACKENDS[self.training_type]):
             raise ValueError(
                 f"training_type {self.training_type} runs on backend {' or '.join(valid)}, "

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from pydantic import ValidationError
 
@@ -13,8 +13,6 @@ from fedml_filterfl.errors import InputError, suggest
 from fedml_filterfl.registry import ATTACKS, DATASETS, DEFENSES, MODELS, Registry, load_plugin
 from fedml_filterfl.settings import SECTIONS, Settings, attack_parts, fedml_keys, files
 from fedml_filterfl.settings.defense import FEDML_KEYS, check_defenses
-
-OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 @dataclass(frozen=True)
@@ -141,7 +139,7 @@ def _resolve_switches(values: Mapping[str, Any]) -> dict[str, Any]:
     return resolved
 
 
-def _validate(
+def _validate[OptionsT: Options](
     model: type[OptionsT], values: Mapping[str, Any], prefix: str, problems: list[str]
 ) -> OptionsT:
     """Build ``model`` from the keys under ``prefix``.

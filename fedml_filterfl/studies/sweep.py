@@ -17,6 +17,7 @@ from filelock import FileLock
 from joblib import cpu_count
 from rich.console import Console
 
+from fedml_filterfl.adapter.installed import require_fedml
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.faults import interrupt_on_sigterm
 from fedml_filterfl.runs.folder import RunFolder
@@ -39,6 +40,7 @@ def sweep(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:
 
     By default there is one job for each GPU, or without GPUs for each core.
     """
+    require_fedml()
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     on_gpu = any(run.config.settings.using_gpu is not False for run in runs)
     gpus = torch.cuda.device_count() if on_gpu else 0
