@@ -214,7 +214,7 @@ def test_an_archive_stays_in_its_folder_and_under_the_limit(tmp_path, monkeypatc
     (tmp_path / "file").write_text("text")
     with tarfile.open(tmp_path / "cifar-10-python.tar.gz", "w:gz") as tar:
         tar.add(tmp_path / "file", f"..{'/..' * 9}{tmp_path}/escaped")
-    with pytest.raises(InputError, match="outside the folder"):
+    with pytest.raises(InputError, match="outside the destination"):
         mini.load("cifar10", tmp_path)
     assert not (tmp_path / "escaped").exists()
     monkeypatch.setattr(archives, "MAX_BYTES", 3)
