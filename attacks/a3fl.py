@@ -20,7 +20,7 @@ from fedml_filterfl.component import Options
 from fedml_filterfl.models.base import first_order
 from fedml_filterfl.registry import register_attack
 from fedml_filterfl.training import Recipe, Turn, fit
-from fedml_filterfl.updates import State
+from fedml_filterfl.updates import State, trainable
 
 MARGIN = 2
 
@@ -28,7 +28,7 @@ MARGIN = 2
 @torch.no_grad()
 def similarity(first: nn.Module, second: nn.Module) -> Tensor:
     """Return the mean cosine of two models' convolutions or, with none, of their parameters."""
-    pairs = list(zip(first.parameters(), second.parameters(), strict=True))
+    pairs = list(zip(trainable(first).values(), trainable(second).values(), strict=True))
     pairs = [pair for pair in pairs if pair[0].ndim == 4] or pairs
     return torch.stack([F.cosine_similarity(a.flatten(), b.flatten(), 0) for a, b in pairs]).mean()
 

@@ -61,7 +61,8 @@ class Adaptive(TrainingRule):
         honest = snapshot(turn.model)
         turn.model.load_state_dict(turn.received)
         fit(turn, prepare=trigger.poisoner(turn))
-        scale_update(replace(turn, received=honest), self.settings.step, buffers=True)
+        step = self.settings.step
+        scale_update(replace(turn, received=honest), step, buffers=step)
 
     def _evade(self, turn: AttackTurn, trigger: Trigger) -> None:
         """Learn the backdoor on real images, and no new response on those that FilterFL makes."""

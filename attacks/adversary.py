@@ -1,5 +1,6 @@
 """The attackers' coalition: a trigger for each target, a training rule and a schedule."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -14,12 +15,13 @@ from fedml_filterfl.attacks.floor import Control
 from fedml_filterfl.attacks.pool import Pool
 from fedml_filterfl.attacks.schedule import Schedule, draw_attackers
 from fedml_filterfl.attacks.targets import Triggers
+from fedml_filterfl.attacks.visibility import check_visible, visibility_cautions
 from fedml_filterfl.attacks.weights import scale_update
 from fedml_filterfl.component import Options
 from fedml_filterfl.data.base import ClientData
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.evaluation import accuracy, attack_success
-from fedml_filterfl.registry import ATTACKS
+from fedml_filterfl.registry import ATTACKS, DEFENSES
 from fedml_filterfl.settings.attack_parts import choose_parts
 from fedml_filterfl.settings.config import Config
 from fedml_filterfl.task import Task
@@ -59,6 +61,14 @@ class Adversary:
             dict.fromkeys(usable, sum(usable.values())) if settings.attack_pool_data else usable,
             kind.roles(config.attacks[trigger]),
         )
+        rates = [DEFENSES[name].server_rates(options) for name, options in config.defenses.items()]
+        self._rate, self._buffer_rate = (
+            math.prod(pair[part] for pair in rates) if settings.attack_scale == "auto" else 1.0
+            for part in (0, 1)
+        )
+        if self._targeted and not kind.optimised():
+            for member in self.trigger.members:
+                check_visible(member, task.test_images, task.test_labels)
         self._round = 0
         self._clients: list[int] = []
         self._notes: dict[str, float] = {}
@@ -97,13 +107,18 @@ class Adversary:
         return list(self._clients)
 
     def poisons(self, round: int, client: int) -> bool:
-        """Tell whether ``client``'s upload in ``round`` is poisoned."""
+        """Tell whether ``client`` attacks in ``round``."""
         return self._schedule.poisons(round, client)
+
+    @property
+    def is_placebo(self) -> bool:
+        """Whether the attackers' uploads are free of poison."""
+        return not self._settings.attack_poison_rate
 
     def prepare(self, round: int, attackers: Sequence[int], turn: Callable[[int], Turn]) -> None:
         """Do the coalition's shared work, once a round, before any of its ``attackers`` trains."""
         if attackers:
-            self._notes["scale"] = self._schedule.scale(self._clients, attackers)
+            self._notes["scale"] = self._schedule.scale(self._clients, attackers) / self._rate
 
         def begin(client: int) -> Turn:
             return replace(turn(client), data=self._data(client))
@@ -123,7 +138,8 @@ class Adversary:
         attack = AttackTurn(**fields, honest=turn.recipe, scale=self._notes.get("scale", 1.0))
         self.rule.train(attack, self.trigger)
         if (factor := self.rule.scale(attack)) != 1:
-            scale_update(turn, factor, buffers=settings.attack_scale_buffers)
+            buffers = factor * self._rate / self._buffer_rate
+            scale_update(turn, factor, buffers=buffers if settings.attack_scale_buffers else 1)
 
     def wants_evaluation(self, round: int) -> bool:
         """Tell whether the model should be tested after ``round`` whatever the test frequency."""
@@ -165,7 +181,14 @@ class Adversary:
     def cautions(self) -> list[str]:
         """Return what a reader of the results must know about the attack."""
         cautions = self.trigger.cautions() + self.rule.cautions()
-        if "scale" not in self._notes:
+        for member in self.trigger.members if self._targeted else ():
+            cautions += visibility_cautions(member, self._task.test_images, self._task.test_labels)
+        if self.is_placebo:
+            cautions.append(
+                "The attackers are a placebo: they trained by their own recipe on clean images, "
+                "so their uploads count as honest."
+            )
+        elif "scale" not in self._notes:
             cautions.append("No attacker was sampled in the attack's rounds: nothing was poisoned.")
         if idle := sorted(set(self.malicious) - set(self._schedule.able)):
             cautions.append(f"Attackers {idle} own no image to poison, so they trained honestly.")

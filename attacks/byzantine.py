@@ -10,6 +10,7 @@ from fedml_filterfl.component import Options
 from fedml_filterfl.registry import register_attack
 from fedml_filterfl.settings.types import AnyCase
 from fedml_filterfl.training import fit
+from fedml_filterfl.updates import trainable
 
 
 @register_attack("byzantine")
@@ -24,11 +25,14 @@ class Byzantine(Untargeted):
 
     def train(self, turn: AttackTurn, trigger: Trigger) -> None:
         """Spoil the parameters. Buffers stay valid."""
+        if not self.goal.poison_rate:
+            fit(turn)
+            return
         if self.settings.mode == "flip":
             fit(turn)
             scale_update(turn, -1)
             return
-        for parameter in turn.model.parameters():
+        for parameter in trainable(turn.model).values():
             if self.settings.mode == "zero":
                 parameter.detach().zero_()
             else:

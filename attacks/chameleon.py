@@ -18,6 +18,7 @@ from fedml_filterfl.component import Options
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.registry import register_attack
 from fedml_filterfl.training import Turn, fit
+from fedml_filterfl.updates import trainable
 
 
 def contrastive_loss(
@@ -52,15 +53,22 @@ class Chameleon(TrainingRule):
         """Refuse a network that is not an encoder and a linear layer."""
         if len(layers := self._layers(model)) < 2 or not isinstance(layers[-1], nn.Linear):
             raise InputError("chameleon needs a model with an encoder and a linear output layer")
+        head = layers[-1]
+        embeddings = trace(model, torch.zeros(2, *self.goal.shape, device=self.goal.device))[head]
+        self._stages = {"encoder": embeddings.requires_grad, "output layer": bool(trainable(head))}
+        if not any(self._stages.values()):
+            raise InputError("chameleon trains the encoder and the output layer; both are frozen")
 
     def _layers(self, model: nn.Module) -> list[nn.Conv2d | nn.Linear]:
         with torch.no_grad():
             return list(trace(model, torch.zeros(2, *self.goal.shape, device=self.goal.device)))
 
     def train(self, turn: AttackTurn, trigger: Trigger) -> None:
-        """Run both stages."""
-        self.train_encoder(turn, trigger)
-        self.train_head(turn, trigger)
+        """Run each stage whose part is not frozen."""
+        if self._stages["encoder"]:
+            self.train_encoder(turn, trigger)
+        if self._stages["output layer"]:
+            self.train_head(turn, trigger)
 
     def train_encoder(self, turn: Turn, trigger: Trigger) -> None:
         """Stage 1."""
@@ -89,5 +97,9 @@ class Chameleon(TrainingRule):
         fit(replace(turn, recipe=recipe), prepare=trigger.poisoner(turn), loss=loss)
 
     def cautions(self) -> list[str]:
-        """Record a budget under the authors'."""
-        return self.reduced_budget("chameleon", head_epochs=5)
+        """Record a budget under the authors', and a stage that could not run."""
+        return self.reduced_budget("chameleon", head_epochs=5) + [
+            f"The model's {part} is frozen, so 'chameleon' ran only its other stage."
+            for part, trains in self._stages.items()
+            if not trains
+        ]

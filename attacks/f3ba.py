@@ -30,7 +30,7 @@ from fedml_filterfl.models.base import first_order
 from fedml_filterfl.registry import register_attack
 from fedml_filterfl.settings.types import Fraction
 from fedml_filterfl.training import Turn, fit
-from fedml_filterfl.updates import State, nest, unnest
+from fedml_filterfl.updates import State, nest, trainable, unnest
 
 MARGIN = 3
 GUIDE_SHARE = 0.2
@@ -120,7 +120,7 @@ class F3BA(Trigger, TrainingRule):
         previous = self._first_layers.get(key)
         for images in guide.split(turn.recipe.batch_size) * self.settings.passes:
             with torch.no_grad():
-                if previous is not None:
+                if previous is not None and _trains(opening):
                     opening.weight.copy_(self._flipped(opening, weight, previous, patch))
                 clean = trace(model, images)[following].mean(0)
             patch = patch.detach().requires_grad_()
@@ -146,6 +146,8 @@ class F3BA(Trigger, TrainingRule):
         stamped = self.training_stamp(turn.client)(clean)
         names = {layer: f"{name}.weight" for name, layer in model.named_modules()}
         for depth, layer in enumerate(list(trace(model, clean[:1]))[:-1]):
+            if not _trains(layer):
+                continue
             if not depth:
                 pattern = self._patch(turn.client)
             elif _flips(layer, turn.round):
@@ -156,7 +158,7 @@ class F3BA(Trigger, TrainingRule):
 
     def train(self, turn: AttackTurn, trigger: Trigger) -> None:
         """Flip, if the client has attacked before, and train on clean and poisoned batches."""
-        if previous := unnest("f3ba", turn.memory):
+        if self.goal.poison_rate and (previous := unnest("f3ba", turn.memory)):
             self.flip(turn, previous)
         turn.memory.update(nest("f3ba", {k: t.clone() for k, t in turn.received.items()}))
         poison = trigger.poisoner(turn)
@@ -186,6 +188,11 @@ class F3BA(Trigger, TrainingRule):
 
 def _guide(turn: Turn) -> Tensor:
     return next(turn.data.batches(math.ceil(GUIDE_SHARE * len(turn.data)), turn.generator))[0]
+
+
+def _trains(layer: Layer) -> bool:
+    """A weight that is frozen, or computed from others, cannot be flipped."""
+    return "weight" in trainable(layer)
 
 
 def _flips(layer: Layer, round: int) -> bool:

@@ -16,20 +16,23 @@ from fedml_filterfl.attacks.weights import parameter_pairs
 from fedml_filterfl.component import Options
 from fedml_filterfl.registry import register_attack
 from fedml_filterfl.training import Turn, fit
+from fedml_filterfl.updates import trainable
 
 
 def quiet_coordinates(turn: Turn, fraction: float) -> list[Tensor]:
-    """Mark, across all parameters, the ``fraction`` with the smallest gradient on clean data."""
+    """Mark, across all that trains, the ``fraction`` with the smallest gradient on clean data."""
     model, size = turn.model.eval(), turn.recipe.batch_size
     images, labels = turn.data.tensors()
     for batch, truth in zip(images.split(size), labels.split(size), strict=True):
         F.cross_entropy(model(batch), truth, reduction="sum").backward()
-    parameters = list(model.parameters())
-    slopes = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    parameters = list(trainable(model).values())
+    # One that the loss never reaches could hide nothing.
+    slopes = [torch.full_like(p, torch.inf) if p.grad is None else p.grad for p in parameters]
     sizes = torch.cat([slope.reshape(-1) for slope in slopes]).abs()
+    count = int(fraction * sum(p.numel() for p in parameters if p.grad is not None))
     model.zero_grad()
     quiet = torch.zeros_like(sizes, dtype=torch.bool)
-    quiet[sizes.argsort(stable=True)[: int(fraction * len(sizes))]] = True
+    quiet[sizes.argsort(stable=True)[:count]] = True
     pieces = quiet.split([p.numel() for p in parameters])
     return [piece.view(p.shape) for piece, p in zip(pieces, parameters, strict=True)]
 

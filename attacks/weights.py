@@ -7,13 +7,14 @@ from torch import Tensor, nn
 
 from fedml_filterfl.attacks.base import AttackTurn
 from fedml_filterfl.training import Turn, fit
+from fedml_filterfl.updates import trainable
 
 MIN_VARIANCE = 1e-5
 
 
 def parameter_pairs(turn: Turn) -> list[tuple[nn.Parameter, Tensor]]:
-    """Return each parameter of the local model with its value in the global one."""
-    return [(now, turn.received[name]) for name, now in turn.model.named_parameters()]
+    """Return each parameter that trains with its value in the global one."""
+    return [(now, turn.received[name]) for name, now in trainable(turn.model).items()]
 
 
 def update_norm(turn: Turn) -> Tensor:
@@ -23,13 +24,17 @@ def update_norm(turn: Turn) -> Tensor:
 
 
 @torch.no_grad()
-def scale_update(turn: Turn, factor: float | Tensor, *, buffers: bool = False) -> None:
-    """Make the model G + factor·(w − G). Counters stay, and variances stay positive."""
+def scale_update(turn: Turn, factor: float, *, buffers: float = 1) -> None:
+    """Make the model G + factor·(w − G), with a factor of their own for float ``buffers``.
+
+    Counters stay, and variances stay positive.
+    """
     for now, start in parameter_pairs(turn):
         now.sub_(start).mul_(factor).add_(start)
-    for name, buffer in turn.model.named_buffers() if buffers else ():
+    for name, buffer in turn.model.named_buffers() if buffers != 1 else ():
         if name in turn.received and buffer.is_floating_point():
-            buffer.sub_(turn.received[name]).mul_(factor).add_(turn.received[name])
+            start = turn.received[name]
+            buffer.copy_(((buffer - start) * buffers + start).where(start.isfinite(), buffer))
             if name.endswith("running_var"):
                 buffer.clamp_(min=MIN_VARIANCE)
 

@@ -32,7 +32,7 @@ def run_command(
     key, as in comm_round=50.
     """
     from fedml_filterfl.runs.folder import RunFolder
-    from fedml_filterfl.settings.files import locate
+    from fedml_filterfl.settings.files import EXTENSION, locate
 
     if config is None:
         if not words:
@@ -40,6 +40,8 @@ def run_command(
         config, words = words[0], words[1:]
     if resume and (path := locate(config)).name == "config.yaml" and RunFolder(path.parent).started:
         words = (f"run_dir={path.parent.absolute()}", *words)
+        if (longer := RunFolder(path.parent / EXTENSION)).started:
+            config = str(longer.path)
     words = (*words, *(f"{key}={value}" for key, value in place.items() if value))
     preflight(lambda: fedml_filterfl.load_config(config, words))
     checked = fedml_filterfl.load_config(config, words)
@@ -77,11 +79,10 @@ def list_command(names: tuple[str, ...], plugins: tuple[str, ...]) -> None:
     """
 
     def show() -> None:
-        from fedml_filterfl.registry import load_plugin
+        from fedml_filterfl.plugins import load_plugins
         from fedml_filterfl.terminal import show_catalogue
 
-        for plugin in plugins:
-            load_plugin(plugin)
+        load_plugins(plugins)
         show_catalogue(names)
 
     if not preflight(show):

@@ -1,10 +1,12 @@
 """How every command reports bad input."""
 
+import warnings
 from typing import Any
 
 import click
 
 from fedml_filterfl.errors import InputError
+from fedml_filterfl.notes import quiet_libraries
 
 
 class Command(click.Command):
@@ -13,7 +15,9 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> Any:
         """Run the command."""
         try:
-            return super().invoke(ctx)
+            with warnings.catch_warnings():
+                quiet_libraries()
+                return super().invoke(ctx)
         except InputError as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(2)

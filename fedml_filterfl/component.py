@@ -38,6 +38,8 @@ class Component:
 
     Settings: ClassVar[type[Options]] = Options
     settings: Any
+    revision: ClassVar[int] = 1
+    """Raise it with any change that alters results, so that reports keep old runs apart."""
 
     def cautions(self) -> list[str]:
         """Return what a reader of the results must know, such as a reduced budget.

@@ -10,10 +10,14 @@ from fedml_filterfl.attacks.adversary import Adversary
 from fedml_filterfl.client import Worker
 from fedml_filterfl.defenses.base import Defense
 from fedml_filterfl.defenses.build import build_defense
+from fedml_filterfl.digests import digest
 from fedml_filterfl.hardware import defense_device, keep_freed_memory, make_current
+from fedml_filterfl.inputs import Identifier
 from fedml_filterfl.privacy import check_privacy
+from fedml_filterfl.runs import extension
 from fedml_filterfl.runs.checkpoint import Checkpoints
 from fedml_filterfl.runs.folder import RunFolder, check_vacant, claim_folder
+from fedml_filterfl.runs.identity import Identity
 from fedml_filterfl.runs.recorder import Recorder
 from fedml_filterfl.runs.resume import check_resumable
 from fedml_filterfl.server import Server
@@ -51,12 +55,9 @@ class Experiment:
         return cls(config, task, defense, adversary)
 
     @cached_property
-    def data_fingerprint(self) -> str:
-        """A digest of the test set and of each client's size, to tell other data from this."""
-        digest = hashlib.sha256(str([len(data) for data in self.task.clients]).encode())
-        for tensor in (self.task.test_images, self.task.test_labels):
-            digest.update(tensor.cpu().contiguous().numpy().data)
-        return digest.hexdigest()
+    def identity(self) -> Identity:
+        """What makes another run the same as this one."""
+        return Identifier()(self.config, self.task)
 
     def worker(self, train_honestly: Callable[[Turn], None] = fit) -> Worker:
         """Return something that plays clients."""
@@ -67,23 +68,40 @@ class Experiment:
         """Claim the run folder and yield the server. A clean exit completes the folder."""
         devices = {"training": str(self.task.device), "defense": str(self.defense.setup.device)}
         config = self.config
-        with claim_folder(config) as folder:
-            if self.resume and folder.started:
-                check_resumable(config, folder)
+        with claim_folder(config) as home:
+            identity = self.identity
+            if self.resume and home.started:
+                extension.adopt(home)
+                check_resumable(config, identity, home)
             else:
-                check_vacant(folder.path)
-            checkpoints = Checkpoints(folder, self.data_fingerprint)
+                check_vacant(home.path)
+            folder = extension.workplace(home, config.settings.comm_round)
+            if folder.started:
+                identity = folder.identity().continued_as(identity)
+            checkpoints = Checkpoints(folder, fingerprint(identity, self.task))
             resumed = checkpoints.load()
-            with Recorder(config, folder, devices, checkpoints, resumed) as recorder:
+            with Recorder(config, identity, folder, devices, checkpoints, resumed) as recorder:
                 server = Server(config.settings, self.task, self.defense, self.adversary, recorder)
                 malicious = self.adversary.malicious if self.adversary else ()
                 recorder.describe_clients(self.task.label_counts, malicious)
                 if resumed:
                     server.restore(resumed)
                 try:
-                    yield server, folder
+                    yield server, home
                     server.finish()
+                    extension.adopt(home)
                 except BaseException:
                     if self.from_config:
-                        recorder.say(f"Stopped in round {server.round}. {folder.advice()}")
+                        recorder.say(f"Stopped in round {server.round}. {home.advice()}")
                     raise
+
+
+def fingerprint(identity: Identity, task: Task) -> str:
+    """Return what ties a checkpoint to its run; with no identity, the test set and client sizes."""
+    if identity.contents is not None:
+        chosen = ("random_seed", "dataset", "model", "attack_type", "defense_type")
+        return digest(identity.contents, [identity.settings[key] for key in chosen])
+    whole = hashlib.sha256(str([len(data) for data in task.clients]).encode())
+    for tensor in (task.test_images, task.test_labels):
+        whole.update(tensor.cpu().contiguous().numpy().data)
+    return whole.hexdigest()

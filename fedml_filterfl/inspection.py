@@ -42,7 +42,7 @@ def inspect_command(
     """
     from rich.console import Console
 
-    from fedml_filterfl.models.base import read_weights
+    from fedml_filterfl.models.weights import read_weights
     from fedml_filterfl.runs.folder import check_vacant
 
     if any(inputs.values()) and not all(inputs.values()):
@@ -69,15 +69,16 @@ def inspect_command(
 def _build_filter(
     source: str, overrides: Sequence[str], shape: Any, classes: int, mean: Any, std: Any
 ) -> Filter:
+    from fedml_filterfl.data.loading import load_data
     from fedml_filterfl.hardware import defense_device
     from fedml_filterfl.library import Filter
     from fedml_filterfl.settings.config import load_config
-    from fedml_filterfl.task import build_network, load_data
+    from fedml_filterfl.task import build_network
 
     config = load_config(source, [*overrides, "defense_type=filterfl", "attack_type=none"])
     settings = config.settings
     if not shape:
-        data = load_data(settings)
+        data, _ = load_data(settings)
         shape, classes, mean, std = data.shape, data.classes, data.mean, data.std
     return Filter(
         build_network(shape, classes, settings),

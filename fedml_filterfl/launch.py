@@ -6,11 +6,15 @@ from fedml_filterfl.adapter.installed import require_fedml
 from fedml_filterfl.cluster import mpiexec
 from fedml_filterfl.cluster.children import require_module
 from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.faults import reporting_lack_of_memory
+from fedml_filterfl.inputs import Identifier
+from fedml_filterfl.plugins import load_plugins
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.resume import prepare
 from fedml_filterfl.settings.config import Config
 
 
+@reporting_lack_of_memory()
 def run(config: Config, resume: bool = False) -> RunFolder:
     """Run an experiment on FedML and return its finished folder.
 
@@ -22,6 +26,7 @@ def run(config: Config, resume: bool = False) -> RunFolder:
         RunFailed: for a lost or silent process, or a full disk.
     """
     require_fedml()
+    load_plugins(config.settings.plugins)
     backend, rank = config.settings.backend, config.settings.rank
     if backend == "MPI" and mpiexec.is_rank():
         from fedml_filterfl.adapter.mpi import run_rank
@@ -33,7 +38,7 @@ def run(config: Config, resume: bool = False) -> RunFolder:
         run_silo(config, rank)
         sys.exit(0)
 
-    config, complete = prepare(config, resume)
+    config, complete = prepare(config, resume, Identifier())
     if complete:
         return complete
     if backend == "MPI":

@@ -15,10 +15,11 @@ from fedml_filterfl.data.base import Shape
 from fedml_filterfl.defenses.base import Decision, Round, Setup
 from fedml_filterfl.defenses.filterfl import FilterFL
 from fedml_filterfl.errors import InputError
-from fedml_filterfl.models.base import fastest_layout, take_pixels
+from fedml_filterfl.models.base import fastest_layout, take_pixels, unwrapped
+from fedml_filterfl.models.weights import adapted, renamed
 from fedml_filterfl.screening import find_fault
 from fedml_filterfl.training import Recipe
-from fedml_filterfl.updates import Layout, State, Weights, to_device
+from fedml_filterfl.updates import Layout, State, Weights, to_device, trainable
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,10 @@ class Filter:
                 "each channel, with std above 0"
             )
         device = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        model = take_pixels(copy.deepcopy(model), means, stds).to(device)
+        model = unwrapped(copy.deepcopy(model)).float()
+        if not trainable(model):  # a copy for inference, which says nothing of how clients train
+            model.requires_grad_()
+        model = take_pixels(model, means, stds).to(device)
         model = fastest_layout(model, shape, 2, type(model).__name__)
         with torch.no_grad():
             classes = model(torch.zeros(2, *shape, device=device)).shape[1]
@@ -95,8 +99,12 @@ class Filter:
         ``previous`` is the global model that the clients trained from. Take a copy of it if your
         loop goes on training the same module: a plain ``state_dict()`` follows the module.
         ``clients`` names each upload's sender; without it, no evidence adds up against a client.
+
+        Raises:
+            InputError: if no upload fits the model. One that does not is otherwise excluded.
         """
-        model = self._defense.setup.model
+        model, given = self._defense.setup.model, previous
+        layout, previous = Layout.of(model), adapted(previous, model)
         if fault := find_fault(previous, model.state_dict()):
             raise InputError(f"the previous weights do not fit the model: {fault}")
         if len(uploads) < 2:
@@ -106,30 +114,36 @@ class Filter:
         ids = [seeds.derive_seed(0, str(client)) for client in clients]
         if not len(uploads) == len(ids) == len(set(ids)):
             raise InputError(f"clients must be {len(uploads)} different names, one for each upload")
+        models = [adapted(upload, model) for upload in uploads]
+        faults = [find_fault(upload, previous) for upload in models]
+        if not (sound := [index for index, fault in enumerate(faults) if fault is None]):
+            raise InputError(*(f"no upload is usable: {fault}" for fault in dict.fromkeys(faults)))
+        key = layout.parameters[0]
+        if all(models[index][key].data_ptr() == previous[key].data_ptr() for index in sound):
+            raise InputError(
+                "the uploads and the previous weights are the same tensors. A state_dict() follows "
+                "its module, so pass copies"
+            )
         self._round += 1
-        faults = [find_fault(upload, previous) for upload in uploads]
+        home = previous[key].device
+        round = Round(
+            self._round,
+            previous,
+            [layout.conform(to_device(models[index], home), previous) for index in sound],
+            [ids[index] for index in sound],
+            [1] * len(sound),
+            layout,
+            seeds.generator(self._seed, "defense", self._round),
+        )
+        with torch.enable_grad():
+            verdict = self._defense.aggregate(round)
         decisions = [Decision.screened(fault) if fault else Decision() for fault in faults]
         triggers: list[Tensor | None] = [None] * len(uploads)
-        weights = dict(previous)
-        if sound := [index for index, fault in enumerate(faults) if fault is None]:
-            home = next(iter(previous.values())).device
-            round = Round(
-                self._round,
-                weights,
-                [to_device(uploads[index], home) for index in sound],
-                [ids[index] for index in sound],
-                [1] * len(sound),
-                Layout.of(model),
-                seeds.generator(self._seed, "defense", self._round),
-            )
-            with torch.enable_grad():
-                verdict = self._defense.aggregate(round)
-            weights = verdict.weights
-            for place, index in enumerate(sound):
-                decisions[index] = verdict.decisions[place]
-                triggers[index] = self._defense.evidence[place].cpu()
-        weights = OrderedDict((name, t.detach().contiguous()) for name, t in weights.items())
-        return Outcome(weights, decisions, triggers)
+        for place, index in enumerate(sound):
+            decisions[index] = verdict.decisions[place]
+            triggers[index] = self._defense.evidence[place].cpu()
+        weights = layout.conform(verdict.weights, previous, round.uploads)
+        return Outcome(_like(given, weights, previous), decisions, triggers)
 
     def state_dict(self) -> State:
         """Return what to save with your own checkpoint."""
@@ -139,6 +153,17 @@ class Filter:
         """Go on from a result of :meth:`state_dict`."""
         self._round = int(state["round"])
         self._defense.load_state_dict({k: t for k, t in state.items() if k != "round"})
+
+
+def _like(given: Mapping[str, Tensor], weights: Weights, previous: Weights) -> Weights:
+    """Return ``weights`` under the names, and with the types, of the user's own ``state_dict``."""
+    weights, previous = renamed(weights, given), renamed(previous, given)
+    result = OrderedDict()
+    for name, own in given.items():
+        own = torch.as_tensor(own)  # what has not changed is not rounded
+        new = own if weights[name] is previous[name] else weights[name].to(own.dtype)
+        result[name] = new.detach().contiguous()
+    return result
 
 
 def _unknown_recipe(round: int) -> Recipe:

@@ -37,10 +37,10 @@ def preflight(action: Callable[[], object]) -> bool:
 def _attempt(action: Callable[[], object]) -> NoReturn:
     status = UNDECIDED
     try:
-        from fedml_filterfl import registry
+        from fedml_filterfl import plugins, registry
 
         if not registry.entry_points(group=registry.ENTRY_POINT_GROUP):
-            registry.load_plugin = lambda plugin: sys.exit()
+            plugins._load = lambda plugin: sys.exit()
             sys.meta_path.insert(0, _StandIns)
             action()
             status = DONE

@@ -15,18 +15,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
+from torch.func import grad, vmap
 from torch.nn import functional as F
 
 from fedml_filterfl.attacks.base import TrainingRule
 from fedml_filterfl.defenses.base import Defense
 from fedml_filterfl.errors import InputError
+from fedml_filterfl.models.base import stateless
 from fedml_filterfl.registry import ATTACKS, DEFENSES
 from fedml_filterfl.settings import Settings
 from fedml_filterfl.settings.config import Config
 from fedml_filterfl.task import Task
 from fedml_filterfl.training import Prepare, Turn
-from fedml_filterfl.updates import State
+from fedml_filterfl.updates import State, trainable
 
 # A client's ledger, in its memory: turns that used its data, their Σ 1/z², turns past the budget,
 # and attacks.
@@ -64,13 +65,13 @@ def gdp_epsilon(mu: float, delta: float) -> float:
 
 
 class ClippedSum:
-    """Adds up records' gradients, each clipped over all of the model's parameters."""
+    """Adds up records' gradients, each clipped over all the parameters that train."""
 
     def __init__(self, model: nn.Module, clip: float) -> None:
         from opacus.optimizers import DPOptimizer
 
-        self._model = model
-        self._weights = {n: p.detach() for n, p in model.named_parameters() if p.requires_grad}
+        self._network = stateless(model)
+        self._weights = {name: p.detach() for name, p in trainable(model).items()}
         # Opacus keeps its sums as attributes of the parameters, so it gets stand-ins.
         self._holders: list[Any] = [nn.Parameter(weight) for weight in self._weights.values()]
         self._clipper = DPOptimizer(
@@ -98,7 +99,7 @@ class ClippedSum:
         return {n: h.summed_grad for n, h in zip(self._weights, self._holders, strict=True)}
 
     def _loss(self, weights: dict[str, Tensor], image: Tensor, label: Tensor) -> Tensor:
-        return F.cross_entropy(functional_call(self._model, weights, image[None]), label[None])
+        return F.cross_entropy(self._network(weights, image[None]), label[None])
 
 
 class Mechanism:

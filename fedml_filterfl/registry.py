@@ -1,15 +1,12 @@
 """The names that a config may use, and how third parties add to them."""
 
-import hashlib
 import importlib
-import importlib.util
 import pkgutil
 import re
-import sys
+import traceback
 from collections.abc import Callable
 from functools import cache
-from importlib.metadata import entry_points
-from pathlib import Path
+from importlib.metadata import EntryPoints, entry_points
 from typing import Any
 
 from fedml_filterfl.errors import InputError, unknown_name
@@ -30,7 +27,10 @@ class Registry:
         self._loaded = False
 
     def register[T](self, name: str) -> Callable[[T], T]:
-        """Return a decorator that registers its class or function as ``name``."""
+        """Return a decorator that registers its class or function as ``name``.
+
+        A user's new definition replaces their earlier one, as when a notebook's cell runs again.
+        """
         if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9][a-z0-9_]*:?", name):
             raise InputError(
                 f"a {self.kind}'s name takes lower-case letters, digits and '_', not {name!r}"
@@ -38,12 +38,17 @@ class Registry:
 
         def decorator(entry: T) -> T:
             self._load_builtins()
-            if name in self._entries or name == "none":
+            if name == "none" or (name in self._entries and _is_fixed(self._entries[name], entry)):
                 raise InputError(f"the {self.kind} name '{name}' is already taken")
             self._entries[name] = entry
             return entry
 
         return decorator
+
+    def withdraw(self, name: str, entry: Any) -> None:
+        """Take a name back, unless something else has since replaced ``entry``."""
+        if self._entries.get(name) is entry:
+            del self._entries[name]
 
     def entries(self) -> dict[str, Any]:
         """Return everything registered, by name."""
@@ -69,6 +74,7 @@ DEFENSES = Registry("defense", "fedml_filterfl.defenses")
 ATTACKS = Registry("attack", "fedml_filterfl.attacks")
 DATASETS = Registry("data set", "fedml_filterfl.data")
 MODELS = Registry("model", "fedml_filterfl.models")
+REGISTRIES = (DEFENSES, ATTACKS, DATASETS, MODELS)
 
 register_defense = DEFENSES.register
 register_attack = ATTACKS.register
@@ -76,31 +82,39 @@ register_dataset = DATASETS.register
 register_model = MODELS.register
 
 
+def is_ours(code: object) -> bool:
+    """Tell whether a class, function or instance is of this package."""
+    return _package(code) == "fedml_filterfl"
+
+
+def call_registered(title: str, factory: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a registered function. If it is a user's, its failure is a fault of the input."""
+    try:
+        return factory(*arguments)
+    except Exception as error:
+        if is_ours(factory) or isinstance(error, InputError):
+            raise
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        where = f" at {frames[0].filename}:{frames[0].lineno}" if frames else ""
+        raise InputError(f"{title} failed{where}: {type(error).__name__}: {error}") from error
+
+
+def _package(code: object) -> str:
+    return getattr(code, "__module__", "").partition(".")[0]
+
+
+def _is_fixed(old: object, new: object) -> bool:
+    """Our names stay ours, and those of an installed package stay that package's."""
+    installed = {point.module.partition(".")[0] for point in _entry_points()}
+    return old is not new and (is_ours(old) or _package(new) != _package(old) in installed)
+
+
+@cache
+def _entry_points() -> EntryPoints:
+    return entry_points(group=ENTRY_POINT_GROUP)
+
+
 @cache
 def _load_entry_points() -> None:
-    for point in entry_points(group=ENTRY_POINT_GROUP):
+    for point in _entry_points():
         point.load()
-
-
-def load_plugin(plugin: str) -> None:
-    """Import a user's ``.py`` file, or an installed module by name, once."""
-    try:
-        if plugin.endswith(".py"):
-            _import_file(Path(plugin).resolve())
-        else:
-            importlib.import_module(plugin)
-    except Exception as error:
-        raise InputError(f"plugins: {plugin} failed: {type(error).__name__}: {error}") from error
-
-
-def _import_file(path: Path) -> None:
-    name = f"filterfl_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
-    if name not in sys.modules:
-        spec = importlib.util.spec_from_file_location(name, path)
-        assert spec is not None and spec.loader is not None
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        try:
-            spec.loader.exec_module(module)
-        except Exception:
-            del sys.modules[name]
-            raise

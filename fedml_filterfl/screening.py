@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+SCREENED = "screened: "
+"""How the reason for such an exclusion starts."""
+
 
 def find_fault(upload: Any, reference: Mapping[str, Tensor]) -> str | None:
     """Say why ``upload`` cannot be a model like ``reference``, or return None."""
@@ -34,8 +37,13 @@ def find_fault(upload: Any, reference: Mapping[str, Tensor]) -> str | None:
     for name, finite, negative in zip(
         names, bounds.isfinite().all(1).tolist(), (bounds[:, 0] < 0).tolist(), strict=True
     ):
-        if not finite:
+        if not finite and not _as_before(upload[name], reference[name]):
             return f"NaN or inf in {name}"
         if negative and name.endswith("running_var"):
             return f"negative variance in {name}"
     return None
+
+
+def _as_before(tensor: Tensor, reference: Tensor) -> bool:
+    """Tell whether all that is not finite was so in the model itself, as in an attention mask."""
+    return bool((tensor.isfinite() | (tensor == reference.to(tensor.device))).all())

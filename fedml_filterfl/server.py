@@ -5,15 +5,17 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 
 from fedml_filterfl import seeds
 from fedml_filterfl.attacks.adversary import Adversary
 from fedml_filterfl.client import Assignment, Upload, Worker
-from fedml_filterfl.defenses.base import Decision, Defense, Round, Verdict
+from fedml_filterfl.defenses.base import Decision, Defense, Round, Verdict, verdict_of
 from fedml_filterfl.defenses.ideal import Ideal
 from fedml_filterfl.evaluation import accuracy
+from fedml_filterfl.models.weights import renamed
 from fedml_filterfl.privacy import privacy_facts
 from fedml_filterfl.runs.checkpoint import Checkpoint
 from fedml_filterfl.runs.recorder import Recorder
@@ -64,7 +66,8 @@ class Server:
         self.round += 1
         self.decisions = {}
         with self._step("defense", "broadcast") as generator:
-            self.weights = self._defense.before_broadcast(self.weights, self.round, generator)
+            sent = self._defense.before_broadcast(self.weights, self.round, generator)
+            self.weights = self._layout.conform(sent, self.weights)
         with self._step("train", "sampling") as generator:
             order = torch.randperm(len(self._task.clients), generator=generator)
             clients = sorted(order[: self._settings.client_num_per_round].tolist())
@@ -94,13 +97,15 @@ class Server:
                     self.decisions[upload.client] = Decision.screened(fault)
                     self._recorder.say(f"Round {self.round}: client {upload.client}: {fault}")
                 else:
-                    sound.append(upload)
+                    weights = to_device(upload.weights, self._task.device)
+                    weights = self._layout.conform(weights, self.weights)
+                    sound.append(replace(upload, weights=weights))
             if not sound:
                 return self.weights
             verdict = self._defend(sound, generator)
         self.decisions |= zip((u.client for u in sound), verdict.decisions, strict=True)
         self._recorder.keep_pictures(verdict.pictures)
-        return verdict.weights
+        return self._layout.conform(verdict.weights, self.weights, [u.weights for u in sound])
 
     def close_round(self, weights: Weights) -> None:
         """Adopt the new global model, test it if that is due, and record the round."""
@@ -119,7 +124,7 @@ class Server:
         tensors, facts = checkpoint.tensors, checkpoint.facts
         self.round = facts["round"]
         self._seconds.update(facts["seconds"])
-        self._model.load_state_dict(unnest("model", tensors))
+        self._model.load_state_dict(renamed(unnest("model", tensors), self.weights))
         self.weights = snapshot(self._model)
         self._defense.load_state_dict(unnest("defense", tensors))
         if self._adversary:
@@ -134,7 +139,7 @@ class Server:
             facts["class_names"] = list(self._task.class_names)
         parts = (self._defense, self._adversary)
         cautions = [*self._task.cautions, *(c for part in parts if part for c in part.cautions())]
-        self._recorder.finish(self.weights, self._seconds, facts | {"cautions": cautions})
+        self._recorder.finish(self.weights, self._seconds, facts, cautions)
 
     def _state(self) -> Checkpoint:
         tensors = nest("model", self.weights) | nest("defense", self._defense.state_dict())
@@ -156,7 +161,7 @@ class Server:
         round = Round(
             self.round,
             self.weights,
-            [to_device(upload.weights, self._task.device) for upload in uploads],
+            [upload.weights for upload in uploads],
             [upload.client for upload in uploads],
             [upload.samples if by_samples else 1 for upload in uploads],
             self._layout,
@@ -164,7 +169,7 @@ class Server:
         )
         if type(self._defense) is Ideal:
             return self._defense.aggregate_knowing(round, self._poisoned())
-        return self._defense.aggregate(round)
+        return verdict_of(self._defense, round)
 
     def _test_is_due(self) -> bool:
         wanted = self._adversary is not None and self._adversary.wants_evaluation(self.round)
@@ -179,6 +184,8 @@ class Server:
         return {"ma": ma} | (adversary.evaluate(model) if adversary else {})
 
     def _poisoned(self) -> set[int]:
+        if self._adversary and self._adversary.is_placebo:
+            return set()
         return {a.client for a in self.assignments if a.coalition is not None}
 
     @contextmanager

@@ -1,29 +1,27 @@
 """The learning task of a run: the clients' data, the test set and the first model."""
 
-import traceback
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from fedml_filterfl import seeds
-from fedml_filterfl.data.augment import AUGMENTATIONS
 from fedml_filterfl.data.base import ClientData, ImageData, Shape, Share
-from fedml_filterfl.data.custom import as_image_data
+from fedml_filterfl.data.loading import Origin, load_data
 from fedml_filterfl.data.partition import partition
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.hardware import training_device
 from fedml_filterfl.models.base import (
     check_training,
     fastest_layout,
-    load_weights,
     own_copy,
     take_pixels,
     use_group_norm,
 )
-from fedml_filterfl.registry import DATASETS, MODELS
+from fedml_filterfl.models.memory import check_memory
+from fedml_filterfl.models.weights import load_weights
+from fedml_filterfl.registry import MODELS, call_registered, is_ours
 from fedml_filterfl.settings import Settings
 
 
@@ -43,12 +41,13 @@ class Task:
     class_names: Sequence[str] = ()
     cautions: Sequence[str] = ()
     """What a reader of the results must know about the data."""
+    origin: Origin | None = None
 
 
 def load_task(settings: Settings) -> Task:
     """Load and share out the data, and build the model."""
     device = training_device(settings)
-    data = load_data(settings)
+    data, origin = load_data(settings)
     shares = _share_out(data, settings)
     labels, classes = data.train_labels.cpu().long(), data.classes
     counts = torch.stack([labels[rows].bincount(minlength=classes) for rows in shares])
@@ -65,17 +64,8 @@ def load_task(settings: Settings) -> Task:
         counts,
         data.names,
         data.cautions,
+        origin,
     )
-
-
-def load_data(settings: Settings) -> ImageData:
-    """Return the whole data set, before it is shared out or moved to a device."""
-    name, side = settings.dataset, settings.image_size
-    with seeds.global_randomness(seeds.generator(settings.random_seed, "dataset")):
-        data = as_image_data(_call(f"data set '{name}'", DATASETS[name], settings), name, side)
-    if settings.augmentation != "auto":
-        data = replace(data, augment=AUGMENTATIONS[settings.augmentation])
-    return data.resized(side) if side else data
 
 
 def _share_out(data: ImageData, settings: Settings) -> Sequence[Tensor]:
@@ -85,6 +75,7 @@ def _share_out(data: ImageData, settings: Settings) -> Sequence[Tensor]:
             settings.client_num_in_total,
             settings.partition_alpha if settings.partition_method == "hetero" else None,
             seeds.derive_seed(settings.random_seed, "partition"),
+            same_class=settings.partition_top_up == "same_class",
         )
     if len(data.shares) != settings.client_num_in_total:
         raise InputError(
@@ -97,7 +88,9 @@ def _share_out(data: ImageData, settings: Settings) -> Sequence[Tensor]:
 def build_network(shape: Shape, classes: int, settings: Settings) -> nn.Module:
     """Return ``settings.model`` with random weights. It does not yet normalise its input."""
     name = settings.model
-    model = own_copy(_call(f"model '{name}'", MODELS[name], shape, classes, settings), name)
+    model = own_copy(
+        call_registered(f"model '{name}'", MODELS[name], shape, classes, settings), name
+    )
     if settings.model_norm == "group":
         use_group_norm(model)
     return model
@@ -105,24 +98,15 @@ def build_network(shape: Shape, classes: int, settings: Settings) -> nn.Module:
 
 def _build_model(data: ImageData, settings: Settings, device: torch.device) -> nn.Module:
     name, shape, classes = settings.model, data.shape, data.classes
+    if settings.model_width and is_ours(MODELS[name]):
+        with torch.device("meta"):
+            check_memory(build_network(shape, classes, settings), settings, device)
     # Lazy layers draw their weights in the first forward pass, so that is seeded too.
     with seeds.global_randomness(seeds.generator(settings.random_seed, "model")):
         model = take_pixels(build_network(shape, classes, settings), data.mean, data.std).to(device)
         model = fastest_layout(model, shape, classes, name)
+        check_memory(model, settings, device)
         check_training(model, shape, classes, name)
     if settings.initial_model:
         load_weights(model, settings.initial_model)
     return model
-
-
-def _call(title: str, factory: Callable[..., Any], *arguments: Any) -> Any:
-    """Call a registered function. If it is a user's, its failure is a fault of the input."""
-    try:
-        return factory(*arguments)
-    except Exception as error:
-        ours = getattr(factory, "__module__", "").startswith(f"{__package__}.")
-        if ours or isinstance(error, InputError):
-            raise
-        frames = traceback.extract_tb(error.__traceback__)[1:]
-        where = f" at {frames[0].filename}:{frames[0].lineno}" if frames else ""
-        raise InputError(f"{title} failed{where}: {type(error).__name__}: {error}") from error

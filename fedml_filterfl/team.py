@@ -11,7 +11,7 @@ from fedml_filterfl.attacks.adversary import Adversary
 from fedml_filterfl.client import Assignment, Upload, Worker
 from fedml_filterfl.data.base import Share
 from fedml_filterfl.experiment import Experiment
-from fedml_filterfl.registry import ATTACKS, DEFENSES
+from fedml_filterfl.registry import ATTACKS, DEFENSES, is_ours
 from fedml_filterfl.task import Task
 from fedml_filterfl.threads import side_by_side
 from fedml_filterfl.training import Turn, fit
@@ -34,8 +34,8 @@ class Team:
         config, task = experiment.config, experiment.task
         shared = all(type(data) is Share for data in task.clients) and not _draws_globally(task)
         client_code = [DEFENSES[name].train_client for name in config.defenses]
-        self._honest_together = shared and _all_ours([train_honestly, *client_code])
-        self._attack_together = shared and _all_ours([ATTACKS[name] for name in config.attacks])
+        self._honest_together = shared and all(map(is_ours, [train_honestly, *client_code]))
+        self._attack_together = shared and all(is_ours(ATTACKS[name]) for name in config.attacks)
 
     def play(
         self, assignments: Sequence[Assignment], weights: Weights, adversary: Adversary | None
@@ -68,10 +68,6 @@ class Team:
         settings = self._experiment.config.settings
         epochs = settings.epochs if assignment.coalition is None else settings.attack_epochs
         return epochs * len(self._experiment.task.clients[assignment.client])
-
-
-def _all_ours(code: Sequence[object]) -> bool:
-    return all(getattr(item, "__module__", "").startswith(f"{__package__}.") for item in code)
 
 
 def _draws_globally(task: Task) -> bool:

@@ -15,13 +15,17 @@ from fedml_filterfl.runs.progress import percent
 def show_results(folders: Sequence[RunFolder]) -> None:
     """Print finished runs side by side, and where their reports are."""
     console = Console(markup=False, highlight=False)
-    summaries = [folder.summary() for folder in folders]
+    from fedml_filterfl.runs.summary import still_moving
+
+    summaries = [folder.results() for folder in folders]
+    final = [("final_ma", "MA of the final model"), ("final_asr", "ASR of the final model")]
     table = Table("", box=box.SIMPLE_HEAD)
     for summary in summaries:
         table.add_column(summary["label"], justify="right", overflow="fold")
     for key, title in (
         ("ma", "Accuracy (MA)"),
         ("asr", "Attack success (ASR)"),
+        *final * any(map(still_moving, summaries)),
         ("asr_after_shot", "ASR after the shot"),
         ("asr_floor", "ASR with no backdoor"),
         ("far", "Poisoned accepted"),

@@ -12,7 +12,7 @@ from fedml_filterfl.data.base import Batch, ClientData
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.models.base import first_order
 from fedml_filterfl.settings import Settings
-from fedml_filterfl.updates import State, Weights
+from fedml_filterfl.updates import State, Weights, trainable
 
 Prepare = Callable[[Tensor, Tensor], Batch]
 
@@ -95,7 +95,7 @@ def fit(
         turn.private_step(turn, prepare)
         return
     model, recipe = turn.model.train(), turn.recipe
-    optimizer = recipe.build_optimizer(p for p in model.parameters() if p.requires_grad)
+    optimizer = recipe.build_optimizer(trainable(model).values())
     network = first_order(model)
     for epoch in range(recipe.epochs):
         if recipe.anneal:

@@ -49,20 +49,55 @@ def weighted_mean(models: Sequence[Weights], shares: Sequence[float]) -> Weights
     return mean
 
 
+def first_names(model: nn.Module) -> dict[str, str]:
+    """Map each name of the ``state_dict`` to the first that its tensor has, if it is tied."""
+    first: dict[int, str] = {}
+    entries = model.state_dict(keep_vars=True).items()
+    return {name: first.setdefault(id(tensor), name) for name, tensor in entries}
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters that train, each once. They alone make up an update."""
+    return {name: p for name, p in model.named_parameters() if p.requires_grad}
+
+
 @dataclass(frozen=True)
 class Layout:
-    """Which entries of a model's weights are parameters, and their order in a flat vector."""
+    """Which entries of a model's weights train, and their order in a flat vector."""
 
     parameters: tuple[str, ...]
+    """Those that train. One that is tied or shared is here once."""
     buffers: tuple[str, ...]
     """Float buffers, such as BatchNorm statistics. They stay out of norms, votes and noise."""
+    frozen: tuple[str, ...] = ()
+    aliases: tuple[tuple[str, str], ...] = ()
+    """Each further name of a tensor, with its first."""
 
     @classmethod
     def of(cls, model: nn.Module) -> Layout:
         """Read the layout from a model."""
-        parameters = tuple(name for name, _ in model.named_parameters(remove_duplicate=False))
-        floats = (name for name, t in model.state_dict().items() if t.is_floating_point())
-        return cls(parameters, tuple(name for name in floats if name not in parameters))
+        saved, first = model.state_dict(), first_names(model)
+        return cls(
+            tuple(trainable(model)),
+            tuple(n for n, t in model.named_buffers() if n in saved and t.is_floating_point()),
+            tuple(n for n, p in model.named_parameters() if not p.requires_grad),
+            tuple((name, other) for name, other in first.items() if name != other),
+        )
+
+    def conform(
+        self, weights: Weights, previous: Weights, uploads: Sequence[Weights] = ()
+    ) -> Weights:
+        """Return ``weights`` with frozen entries as in ``previous``, and tied ones equal.
+
+        A buffer that none of ``uploads`` has changed stays too: even their mean would round it.
+        """
+        fixed = [
+            name
+            for name in self.buffers
+            if uploads and all(torch.equal(upload[name], previous[name]) for upload in uploads)
+        ]
+        weights = weights | {name: previous[name] for name in (*self.frozen, *fixed)}
+        return weights | {alias: weights[first] for alias, first in self.aliases}
 
     def flatten(self, weights: Mapping[str, Tensor], out: Tensor | None = None) -> Tensor:
         """Join the parameters into one new vector, or into ``out``."""

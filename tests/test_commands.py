@@ -69,7 +69,7 @@ def test_the_summary_follows_from_the_tables(finished):
     )
     assert list(metrics)[:3] == ["round", "ma", "asr"]
     assert list(decisions)[:5] == ["round", "client", "malicious", "score", "excluded"]
-    assert (summary["rounds"], summary["format_version"], len(decisions)) == (5, 1, 30)
+    assert (summary["rounds"], summary["format_version"], len(decisions)) == (5, 2, 30)
     assert summary["ma"] == pytest.approx(sum(metrics.ma[1:]) / 4, abs=1e-3)
     assert summary["asr"] == pytest.approx(sum(metrics.asr[1:]) / 4, abs=1e-3)
     counts = decisions.groupby("malicious").excluded.mean()

@@ -120,3 +120,22 @@ def test_the_config_that_ships_with_fedml_is_accepted():
 def test_a_resolved_preset_reads_back_as_itself(tmp_path, preset):
     document = load_config(preset).document()
     assert load(tmp_path, files.dump_yaml(document)).document() == document
+
+
+@pytest.mark.parametrize("level", ["[{}]", "{{<<: [{}]}}"], ids=["aliases", "merge keys"])
+def test_a_file_that_expands_beyond_reason_is_refused_at_once(tmp_path, level):
+    text = "{a: 1}"
+    for depth in range(10):
+        text = level.format(", ".join([f"&n{depth} {text}", *[f"*n{depth}"] * 8]))
+    (tmp_path / "bomb.yaml").write_text(f"attack_type: {text}")
+    (tmp_path / "loop.yaml").write_text("attack_type: &a [*a]")
+    for arguments in (["bomb.yaml"], ["loop.yaml"], ["demo", [f"attack_type=[{text}]"]]):
+        with pytest.raises(InputError, match="aliases expand"):
+            load_config(*arguments)
+
+
+def test_ordinary_aliases_and_merge_keys_work(tmp_path):
+    text = "train_args: &t {epochs: &e 3}\nattack_args: {<<: *t, attack_epochs: *e}"
+    (tmp_path / "plain.yaml").write_text(text)
+    settings = load_config("plain.yaml").settings
+    assert (settings.epochs, settings.attack_epochs) == (3, 3)

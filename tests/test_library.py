@@ -11,9 +11,9 @@ from fedml_filterfl import Filter, InputError, load_config
 from fedml_filterfl.client import Assignment
 from fedml_filterfl.experiment import Experiment
 from fedml_filterfl.models.cnn import cnn
-from fedml_filterfl.task import load_task
+from fedml_filterfl.task import build_network, load_task
 from fedml_filterfl.updates import snapshot
-from tests.support import ROOT, command, invoke
+from tests.support import ROOT, command, first_round, invoke, tiny_experiment
 
 
 @pytest.fixture(scope="module")
@@ -100,7 +100,7 @@ def test_inspect_names_the_file_the_class_and_the_trigger(saved, tmp_path, optio
 def test_inspect_refuses_a_pickle(saved, tmp_path):
     torch.save({}, tmp_path / "model.pt")
     result = invoke("inspect", *saved[1], "model.pt", "--config", "demo")
-    assert (result.exit_code, "model.pt as a safetensors file" in result.output) == (2, True)
+    assert (result.exit_code, "model.pt is a PyTorch file" in result.output) == (2, True)
 
 
 FLOWER = """\
@@ -138,3 +138,42 @@ def test_the_flower_strategy_excludes_the_attacker(saved):
     quiet = {"PYTHONPATH": str(ROOT / "examples"), "FLWR_TELEMETRY_ENABLED": "0"}
     result = command("python", "-c", FLOWER, *saved[1], env=os.environ | quiet)
     assert result.stdout.split() == ["1"], result.stderr
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda name, tensor: (f"module.{name}", tensor),
+        lambda name, tensor: (name, tensor.half()),
+        lambda name, tensor: (name, tensor.float().numpy()),
+    ],
+    ids=["prefix", "float16", "arrays with float counters"],
+)
+def test_harmless_differences_are_converted(change):
+    experiment = tiny_experiment()
+    round, model = (
+        first_round(experiment),
+        build_network((3, 12, 12), 4, experiment.config.settings),
+    )
+    uploads = [dict(change(*item) for item in upload.items()) for upload in round.uploads]
+    plain, changed = (
+        Filter(model, (3, 12, 12), mean=0.5, std=0.5, e1=1, e2=1)(round.previous, given)
+        for given in (round.uploads, uploads)
+    )
+    assert None not in changed.scores
+    torch.testing.assert_close(changed.weights, plain.weights, atol=2e-3, rtol=1e-2)
+
+
+def test_a_wrapped_model_gets_weights_that_it_can_load(saved):
+    model = torch.nn.DataParallel(copy.deepcopy(saved[0]))
+    previous, *uploads = ({f"module.{k}": t for k, t in load_file(p).items()} for p in saved[1])
+    outcome = new_filter(model, e1=1, e2=1)(previous, uploads)
+    assert list(outcome.weights) == list(previous)
+
+
+def test_when_no_upload_fits_the_cause_is_raised(saved):
+    previous, *uploads = map(load_file, saved[1])
+    with pytest.raises(InputError, match=r"no upload is usable: conv1.bias has shape \(3,\)"):
+        new_filter(saved[0])(previous, [u | {"conv1.bias": torch.zeros(3)} for u in uploads])
+    with pytest.raises(InputError, match="pass copies"):
+        new_filter(saved[0])(saved[0].state_dict(), [saved[0].state_dict() for _ in uploads])

@@ -13,7 +13,7 @@ from fedml.cross_silo.server.message_define import MyMessage
 from fedml_filterfl.adapter.plugins import Aggregator
 from fedml_filterfl.adapter.remote import Farewell, RemoteTrainer, ServerLink, Slots, WorkerLink
 from fedml_filterfl.adapter.security import slots_taken
-from fedml_filterfl.cluster.dispatch import Dispatch, check_same, identity
+from fedml_filterfl.cluster.dispatch import Dispatch, check_same, introduction
 from fedml_filterfl.experiment import Experiment
 
 IDENTITY = "filterfl_identity"
@@ -33,7 +33,7 @@ class _Server(Farewell, ServerLink, FedMLServerManager):
 
     def process_online_status(self, client_status: str, msg_params: Any) -> None:
         rank, dispatch = msg_params.get_sender_id(), self.dispatch
-        check_same(identity(dispatch.experiment), msg_params.get(IDENTITY), f"silo {rank}")
+        check_same(dispatch.experiment, msg_params.get(IDENTITY), f"silo {rank}")
         dispatch.heard_from(rank)
         self.joined(rank)
         super().process_online_status(client_status, msg_params)
@@ -50,7 +50,7 @@ class _Silo(WorkerLink, ClientMasterManager):
 
     def send_message(self, message: Any) -> None:
         if message.get_type() == MyMessage.MSG_TYPE_C2S_CLIENT_STATUS:
-            message.add_params(IDENTITY, identity(self.experiment))
+            message.add_params(IDENTITY, introduction(self.experiment))
         self.waiting(True)
         super().send_message(message)
 

@@ -11,12 +11,13 @@ from typing import Any, NoReturn
 
 from fedml_filterfl.adapter import cross_silo, mpi_simulation
 from fedml_filterfl.adapter.patches import start_fedml
-from fedml_filterfl.cluster.dispatch import Dispatch, check_capacity, check_same, identity
+from fedml_filterfl.cluster.dispatch import Dispatch, check_capacity, check_same, introduction
 from fedml_filterfl.cluster.placement import place_worker
 from fedml_filterfl.cluster.watch import Watch, wait_until
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.experiment import Experiment
 from fedml_filterfl.faults import RunFailed
+from fedml_filterfl.inputs import Identifier
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.resume import prepare
 from fedml_filterfl.settings.config import Config
@@ -69,12 +70,12 @@ def _serve(
     timeout = config.settings.start_timeout
     with ExitStack() as stack:
         with _agreement(world, timeout) as said:
-            config, complete = prepare(config, resume)
+            config, complete = prepare(config, resume, Identifier())
             experiment = Experiment.load(config, resume)
             check_capacity(experiment, world.size - 1, MESSAGE_LIMIT)
         with _agreement(world, timeout) as go_on:
             for rank, theirs in enumerate(said[1:], 1):
-                check_same(identity(experiment), theirs, f"rank {rank}")
+                check_same(experiment, theirs, f"rank {rank}")
             if complete:
                 folder = complete
             else:
@@ -93,7 +94,7 @@ def _work(world: Any, config: Config) -> None:
     index, count = _neighbours(world)
     with _agreement(world, config.settings.start_timeout) as said:
         experiment = Experiment.load(place_worker(config, index, count))
-        said.append(identity(experiment))
+        said.append(introduction(experiment))
     with _agreement(world, config.settings.start_timeout) as go_on:
         pass
     if go_on[0]:

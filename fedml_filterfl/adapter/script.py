@@ -23,6 +23,7 @@ from fedml_filterfl.adapter.security import take_slots
 from fedml_filterfl.adapter.standalone import run_standalone
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.models.weights import renamed
 from fedml_filterfl.registry import DEFENSES
 from fedml_filterfl.runs.folder import check_vacant
 from fedml_filterfl.settings import Settings, fedml_keys
@@ -100,7 +101,8 @@ class ScriptRun:
     def run(self) -> None:
         """Run every round."""
         folder = run_standalone(self._experiment, self._args, self._train, self._aggregator)
-        self._model.load_state_dict(load_file(folder.path / "model.safetensors"))
+        final = load_file(folder.path / "model.safetensors")
+        self._model.load_state_dict(renamed(final, self._model.state_dict()))
         show_results([folder])
 
     def _train(self, turn: Turn) -> None:
@@ -109,11 +111,12 @@ class ScriptRun:
         args.round_idx = turn.round - 1
         trainer.set_id(turn.client)
         trainer.update_dataset(loader, self._tests.get(turn.client), self._sizes[turn.client])
-        trainer.set_model_params({name: t.clone() for name, t in turn.received.items()})
+        received = renamed(turn.received, self._model.state_dict())
+        trainer.set_model_params({name: t.clone() for name, t in received.items()})
         trainer.on_before_local_training(loader, device, args)
         trainer.train(loader, device, args)
         trainer.on_after_local_training(loader, device, args)
-        turn.model.load_state_dict(trainer.get_model_params())
+        turn.model.load_state_dict(renamed(trainer.get_model_params(), turn.received))
 
 
 def _is_wanted(values: Mapping[str, Any]) -> bool:
@@ -147,4 +150,4 @@ def _script_config(values: Mapping[str, Any]) -> Config:
         names["partition_method"] = "homo"
     if str(values.get("client_optimizer")).lower() == "adam":
         names["client_optimizer"] = "adam"
-    return replace(config, settings=config.settings.model_copy(update=names), notices=())
+    return replace(config.updated(**names), notices=())

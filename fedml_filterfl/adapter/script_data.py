@@ -4,7 +4,6 @@ Loaders give inputs that are already normalised, and often flattened. Triggers a
 pixels, so inputs are mapped to images in [0, 1], and the model maps them back.
 """
 
-import copy
 import functools
 import itertools
 import math
@@ -17,8 +16,11 @@ from torch import Tensor, nn
 
 from fedml_filterfl import seeds
 from fedml_filterfl.data.base import Batch, Shape
+from fedml_filterfl.data.loading import Origin
+from fedml_filterfl.digests import digest
 from fedml_filterfl.errors import InputError
-from fedml_filterfl.models.base import fastest_layout, load_weights, take_pixels
+from fedml_filterfl.models.base import fastest_layout, own_copy, take_pixels
+from fedml_filterfl.models.weights import load_weights
 from fedml_filterfl.settings import Settings
 from fedml_filterfl.task import Task
 
@@ -87,15 +89,21 @@ def script_task(dataset: Any, model: nn.Module, device: torch.device, settings: 
         if not (white > black).all():
             raise InputError("a channel of the script's training images is constant or NaN")
         test_images, test_labels = LoaderData(test_loader, 0, shape, black, white).tensors()
+        # Training loaders may augment, so only the test set can be told. Its order does not count.
+        tests = sorted(digest(*pair) for batch in test_loader for pair in zip(*batch, strict=True))
+    shapes = [(name, tensor.shape) for name, tensor in model.state_dict().items()]
+    origin = Origin(digest(tests, shapes), {})
 
     std = 1 / (white - black).flatten()
-    model = take_pixels(copy.deepcopy(model), (-black.flatten() * std).tolist(), std.tolist())
+    model = take_pixels(
+        own_copy(model, settings.model), (-black.flatten() * std).tolist(), std.tolist()
+    )
     model.register_forward_pre_hook(functools.partial(_reshape, inputs.shape[1:]))
     model = fastest_layout(model.to(device), shape, classes, settings.model)
     if settings.initial_model:
         load_weights(model, settings.initial_model)
     data = [LoaderData(loaders[client], sizes[client], shape, black, white) for client in clients]
-    return Task(data, test_images, test_labels, model, shape, classes, device)
+    return Task(data, test_images, test_labels, model, shape, classes, device, origin=origin)
 
 
 def _reshape(sample: torch.Size, model: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:

@@ -18,6 +18,7 @@ from typing import Any
 
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.faults import RunFailed
+from fedml_filterfl.notes import quiet_libraries
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.config import Config, check_config
 
@@ -79,7 +80,7 @@ class Children:
         """Return a command that calls ``main(config, **arguments)`` in a new interpreter."""
         job = {"settings": files.flatten(config.document()), "arguments": arguments}
         with tempfile.NamedTemporaryFile("w", dir=self.folder, delete=False) as file:
-            json.dump(job | {"notices": config.notices}, file)
+            json.dump(job | {"notices": config.notices, "derived": config.derived}, file)
         code = (
             f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import call; "
             f"from {main.__module__} import {main.__name__} as main; call(main, sys.argv[1])"
@@ -98,9 +99,11 @@ class Children:
 
 def call(main: Callable[..., None], job_file: str) -> None:
     """The whole life of a process from :meth:`Children.python`."""
+    quiet_libraries()
     job = json.loads(Path(job_file).read_bytes())
     try:
-        config = replace(check_config(job["settings"]), notices=tuple(job["notices"]))
+        config = check_config(job["settings"])
+        config = replace(config, notices=tuple(job["notices"]), derived=tuple(job["derived"]))
     except InputError as error:
         print(
             f"Error: {error} Other processes know only what the files in 'plugins' register.",

@@ -6,6 +6,7 @@ turn, so any worker can play any client.
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from fedml_filterfl import __version__
@@ -15,7 +16,7 @@ from fedml_filterfl.errors import InputError
 from fedml_filterfl.experiment import Experiment
 from fedml_filterfl.faults import RunFailed
 from fedml_filterfl.packing import pack, unpack
-from fedml_filterfl.runs.resume import differences, result_settings
+from fedml_filterfl.runs.identity import Identity
 from fedml_filterfl.server import Server
 from fedml_filterfl.updates import State, Weights, nest, unnest
 
@@ -138,16 +139,18 @@ class Dispatch:
         return epochs * len(self.experiment.task.clients[turn.client])
 
 
-def identity(experiment: Experiment) -> dict[str, Any]:
-    """Return what all processes of a run must have in common."""
-    values = result_settings(experiment.config)
-    del values["initial_model"]  # only the server reads it
-    return values | {"the data's digest": experiment.data_fingerprint, "the version": __version__}
+def introduction(experiment: Experiment) -> dict[str, Any]:
+    """Return what a worker tells the server of itself, in plain values."""
+    return {"identity": asdict(experiment.identity), "version": __version__}
 
 
-def check_same(ours: dict[str, Any], theirs: dict[str, Any], who: str) -> None:
-    """Refuse a process whose :func:`identity` is not the server's."""
-    if changes := differences(ours, theirs):
+def check_same(experiment: Experiment, theirs: dict[str, Any], who: str) -> None:
+    """Refuse a process whose :func:`introduction` is not of the server's run."""
+    if (version := theirs.get("version")) != __version__:
+        changes = [f"its release is {version or 'older'}, not {__version__}"]
+    else:  # only the server reads the first model
+        changes = experiment.identity.differences(Identity(**theirs["identity"]), ["initial_model"])
+    if changes:
         raise InputError(f"{who} does not run the server's experiment: {'; '.join(changes)}")
 
 

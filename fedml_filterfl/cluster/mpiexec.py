@@ -3,12 +3,14 @@
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 
 from fedml_filterfl.cluster.children import Children, describe_status, find_program
 from fedml_filterfl.cluster.placement import local_workers
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.faults import RunFailed, interrupt_on_sigterm
+from fedml_filterfl.notes import Note
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.settings.config import Config
 
@@ -28,13 +30,23 @@ def run_ranks(config: Config, resume: bool) -> RunFolder:
     """Run a server and its workers under ``mpiexec``, and wait for them."""
     mpiexec = find_program("mpiexec", "pip install 'fedml-filterfl[mpi]', or load your MPI module")
     ranks = local_workers(config.settings) + 1
+    # MPICH's usual launcher listens on every interface. This one talks to its ranks through pipes.
+    if (local := Path(mpiexec).with_name("mpiexec.gforker")).is_file():
+        launcher: list[object] = [local]
+    else:
+        launcher = [mpiexec, "-host", f"localhost:{ranks}"]
+        warnings.warn(
+            f"{mpiexec} may listen on every interface; the extra [mpi] has one that does not",
+            Note,
+            2,
+        )
     with Children() as children:
         note = children.folder / "note.json"
         note.write_text("{}")
         rank = children.python(be_rank, config, resume=resume, note=str(note))
         status = children.start(
             "mpiexec",
-            [mpiexec, "-host", f"localhost:{ranks}", "-n", ranks, *rank],
+            [*launcher, "-n", ranks, *rank],
             env=LOCAL_DEFAULTS | dict(os.environ),
         ).wait()
         outcome = json.loads(note.read_bytes())

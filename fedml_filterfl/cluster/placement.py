@@ -1,7 +1,6 @@
 """How many workers a machine gets, and which of its cores and GPUs each takes."""
 
 import os
-from dataclasses import replace
 
 import torch
 
@@ -31,4 +30,4 @@ def place_worker(config: Config, index: int, neighbours: int) -> Config:
     changes: dict[str, object] = {"initial_model": None, "defense_device": "cpu"}
     if training_device(settings).type == "cuda":
         changes |= {"gpu_id": (settings.gpu_id + index) % gpu_count(), "defense_device": "cuda"}
-    return replace(config, settings=settings.model_copy(update=changes))
+    return config.updated(**changes)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from fedml_filterfl.data.base import MAX_BYTES
 from fedml_filterfl.data.cache import Tensors, cache_folder, cached
+from fedml_filterfl.data.downloads import may_download
 from fedml_filterfl.errors import InputError
 
 
@@ -27,21 +28,33 @@ class Source:
     unpacked: str = ""
     """What serves in place of the files."""
 
-    def fetch(self, root: Path, *inside: str) -> list[Path]:
+    def fetch(self, root: Path, *inside: str, partly: bool = False) -> list[Path]:
         """Return the files from ``root`` or a folder ``inside`` it, downloading any that it lacks.
 
         A download goes to the first of ``inside``, or to the cache if ``root`` is read-only.
+        ``partly`` says that other files of the data set are there.
         """
-        folders = [*(root / name for name in inside), root, cache_folder() / self.name]
-        paths = []
-        for name in self.files:
-            found = next(filter(Path.is_file, (folder / name for folder in folders)), None)
-            paths.append(found or self._download(name, root, folders[0], folders[-1]))
-        return paths
+        folders, found = self._folders(root, inside), self.find(root, *inside)
+        return [
+            path or self._download(name, root, folders[0], folders[-1], partly or any(found))
+            for name, path in zip(self.files, found, strict=True)
+        ]
 
-    def _download(self, name: str, root: Path, folder: Path, spare: Path) -> Path:
+    def find(self, root: Path, *inside: str) -> list[Path | None]:
+        """Return each file that :meth:`fetch` need not download."""
+        folders = self._folders(root, inside)
+        return [
+            next(filter(Path.is_file, (f / name for f in folders)), None) for name in self.files
+        ]
+
+    def _folders(self, root: Path, inside: Sequence[str]) -> list[Path]:
+        return [*(root / name for name in inside), root, cache_folder() / self.name]
+
+    def _download(self, name: str, root: Path, folder: Path, spare: Path, partly: bool) -> Path:
         import pooch
 
+        if not may_download():
+            raise InputError(f"{name} is not in {root}")
         existing = next(filter(Path.exists, (folder, *folder.parents)))
         target = folder if os.access(existing, os.W_OK) else spare
         new_folders = [path for path in (target, *target.parents) if not path.exists()]
@@ -56,9 +69,10 @@ class Source:
                 for made in new_folders:
                     made.rmdir()
             other = f", or {self.unpacked}" if self.unpacked else ""
+            what = f"{name} of {self.name}" if partly else self.name
             cause = "its checksum is wrong" if type(error) is ValueError else type(error).__name__
             raise InputError(
-                f"{self.name} is not in {root}, and downloading {name} failed ({cause}). Put in "
+                f"{what} is not in {root}, and downloading {name} failed ({cause}). Put in "
                 f"that folder, or point data_cache_dir at: {', '.join(self.files)} "
                 f"(from {self.address}){other}"
             ) from error

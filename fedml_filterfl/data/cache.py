@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from fedml_filterfl.errors import InputError
+from fedml_filterfl.notes import Note
 
 VARIABLE = "FILTERFL_CACHE_DIR"
 FORMAT = 1
@@ -55,7 +56,7 @@ def cached(source: str, files: Iterable[str | Path], decode: Callable[[], Tensor
                 _write(entry, fingerprint, tensors)
         except (OSError, SafetensorError) as error:
             tensors = tensors or decode()
-            warnings.warn(f"decoded images are not kept ({error}); set {VARIABLE}", stacklevel=2)
+            warnings.warn(f"decoded images are not kept ({error}); set {VARIABLE}", Note, 2)
     return tensors
 
 

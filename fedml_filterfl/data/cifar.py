@@ -43,6 +43,7 @@ class Cifar:
             if tensors["train_images"].shape[2:] != (32, 32):
                 raise InputError(f"the images in {listing.root} are not 32×32, so not {title}")
             cautions = [f"{title} was read from image files, which may differ from the original."]
+            cautions += listing.cautions
         if not tensors:
             files: dict[str, str | None] = {f"cifar-{self.classes}-python.tar.gz": self.md5}
             source = Source(title, ADDRESS, files, f"{self.folder}/, or train/ and test/<class>/")

@@ -9,7 +9,14 @@ from pathlib import Path
 from fedml_filterfl.data.archives import Source
 from fedml_filterfl.data.augment import Crop
 from fedml_filterfl.data.base import ImageData
-from fedml_filterfl.data.folders import Listing, group_files, list_classes, load_listed, read_lines
+from fedml_filterfl.data.folders import (
+    Incomplete,
+    Listing,
+    group_files,
+    list_classes,
+    load_listed,
+    read_lines,
+)
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.registry import register_dataset
 from fedml_filterfl.settings import Settings
@@ -41,18 +48,31 @@ def gtsrb(settings: Settings) -> ImageData:
 
 
 def _list(root: Path) -> Listing | None:
-    for folder in (root / "gtsrb" / "GTSRB", root / "GTSRB", root / "gtsrb", root):
-        train, test = folder / "Final_Training" / "Images", folder / "Final_Test" / "Images"
-        tables = (place / "GT-final_test.csv" for place in (folder.parent, folder, test, root))
-        if train.is_dir() and test.is_dir() and (table := next(filter(Path.is_file, tables), None)):
-            by_class = {_number(name, train): files for name, files in list_classes(train).items()}
-            rows = csv.DictReader(read_lines(table), delimiter=";", restval="")
-            if not {"Filename", "ClassId"} <= set(rows.fieldnames or ()):
-                raise InputError(f"{table} needs the columns Filename and ClassId, split by ';'")
-            pairs = [(row["Filename"], _number(row["ClassId"], table)) for row in rows]
-            labelled = group_files(test, pairs, table)
-            return Listing(by_class, labelled, folder, annotations=[table], numbered=True)
-    return None
+    folders = (root / "gtsrb" / "GTSRB", root / "GTSRB", root / "gtsrb", root)
+    places = [f / part for f in folders for part in ("", "Final_Test", "Final_Test/Images")]
+    places += [place / "GTSRB_Final_Test_GT" for place in folders]
+    parts = {
+        name: next(filter(Path.exists, (folder / name for folder in where)), None)
+        for name, where in (
+            ("Final_Training/Images", folders),
+            ("Final_Test/Images", folders),
+            ("GT-final_test.csv", places),
+        )
+    }
+    train, test, table = parts.values()
+    if not (train and test and table):
+        if train or test:
+            missing = " and ".join(name for name, path in parts.items() if not path)
+            raise Incomplete(f"the GTSRB in {root} lacks {missing}")
+        return None
+    left: list[str] = []
+    by_class = {_number(name, train): files for name, files in list_classes(train, left).items()}
+    rows = csv.DictReader(read_lines(table), delimiter=";", restval="")
+    if not {"Filename", "ClassId"} <= set(rows.fieldnames or ()):
+        raise InputError(f"{table} needs the columns Filename and ClassId, split by ';'")
+    pairs = [(row["Filename"], _number(row["ClassId"], table)) for row in rows]
+    labelled = group_files(test, pairs, table)
+    return Listing(by_class, labelled, train.parents[1], [table], numbered=True, passed_over=left)
 
 
 def _number(name: str, where: Path) -> str:

@@ -27,4 +27,5 @@ def image_folder(settings: Settings) -> ImageData:
         for name in listing.names
         if not listing.test.get(name)
     ]
+    cautions += listing.cautions
     return ImageData.of(tensors, names=listing.names, cautions=cautions).standardised()

@@ -13,7 +13,20 @@ from torch import Tensor
 from fedml_filterfl.data.base import MAX_SIDE, check_size
 from fedml_filterfl.errors import InputError
 
-FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP")
+FORMATS = (
+    "JPEG",
+    "PNG",
+    "PPM",
+    "BMP",
+    "GIF",
+    "TIFF",
+    "WEBP",
+    "AVIF",
+    "JPEG2000",
+    "QOI",
+    "PCX",
+    "TGA",
+)
 MAX_FILE_PIXELS = 64_000_000
 Size = tuple[int, int]
 """Width and height."""
@@ -32,6 +45,15 @@ def read_images(files: Sequence[str], size: Size) -> Tensor:
                 colour = colour.resize(size, Image.Resampling.BILINEAR)
             images[row] = np.asarray(colour).transpose(2, 0, 1)
     return torch.from_numpy(images)
+
+
+def is_image(file: str) -> bool:
+    """Tell from its header whether a file is in one of the formats."""
+    try:
+        with opened(file):
+            return True
+    except InputError:
+        return False
 
 
 def usual_size(files: Sequence[str]) -> Size:

@@ -105,8 +105,13 @@ def _find(folder: Path) -> list[Path]:
 
 
 def _download(name: str, root: Path) -> list[Path]:
+    """Return the four files, of which some may be there, packed or not."""
     import torchvision
 
     checksums = dict(getattr(torchvision.datasets, name).resources)
-    files = {f"{file}.gz": checksums[f"{file}.gz"] for file in FILES}
-    return Source(name, ADDRESSES[name], files).fetch(root, f"{name}/raw")
+    plain = Source(name, "", dict.fromkeys(FILES)).find(root, f"{name}/raw")
+    files = {f"{f}.gz": checksums[f"{f}.gz"] for f, p in zip(FILES, plain, strict=True) if not p}
+    fetched = iter(
+        Source(name, ADDRESSES[name], files).fetch(root, f"{name}/raw", partly=any(plain))
+    )
+    return [path or next(fetched) for path in plain]

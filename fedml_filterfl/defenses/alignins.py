@@ -70,7 +70,7 @@ class AlignIns(Defense):
         accepted = scores < self.settings.radius
         decisions = decide(scores, accepted, "unusual alignment")
         if not accepted.any():
-            return Verdict(dict(round.previous), decisions)
+            return Verdict(round.average(decisions), decisions)
         portions = round.portions(accepted)
         factors = portions * clipping(norms, median(norms[accepted]))
         return Verdict(round.combine(factors, portions), decisions)

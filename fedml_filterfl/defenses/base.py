@@ -3,19 +3,21 @@
 Nothing here holds the target class, the trigger, the list of attackers or test data.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from fedml_filterfl.component import Component
 from fedml_filterfl.data.base import ClientData, Shape
 from fedml_filterfl.defenses.geometry import Geometry
 from fedml_filterfl.errors import InputError
+from fedml_filterfl.models.base import stateless
+from fedml_filterfl.registry import is_ours
+from fedml_filterfl.screening import SCREENED
 from fedml_filterfl.training import Recipe, Turn, fit
 from fedml_filterfl.updates import Layout, Weights, to_device, weighted_mean
 
@@ -41,8 +43,7 @@ class Setup:
 
     def network(self, weights: Weights) -> Network:
         """Return the model with these weights, in eval mode, as a function of pixels."""
-        model, placed = self.model.eval(), to_device(weights, self.device)
-        return lambda images: functional_call(model, placed, images, tie_weights=False)
+        return partial(stateless(self.model.eval()), to_device(weights, self.device))
 
     def output_layer(self) -> tuple[str, str | None]:
         """Return the names of the weight and any bias of the last layer that an image passes."""
@@ -59,6 +60,8 @@ class Setup:
         own = dict(layers[-1][1].named_parameters()) if layers else {}
         if "weight" not in own or len(own["weight"]) != logits.shape[1]:
             raise InputError("this defense needs a model that ends in a linear or Conv2d layer")
+        if not own["weight"].requires_grad:
+            raise InputError("this defense reads the updates of the output layer, which is frozen")
         prefix = layers[-1][0] and f"{layers[-1][0]}."
         return f"{prefix}weight", f"{prefix}bias" if "bias" in own else None
 
@@ -72,11 +75,21 @@ class Decision:
     suspect: int | None = None
     """The class that the upload seems to be backdoored towards."""
     reason: str = ""
+    weight: float | None = None
+    """What its update is multiplied by in the new model. None where no one number says that."""
 
     @classmethod
     def screened(cls, fault: str) -> Decision:
         """Return the exclusion of a malformed upload, which no defense gets to see."""
-        return cls(None, True, None, f"screened: {fault}")
+        return cls(None, True, None, f"{SCREENED}{fault}", 0.0)
+
+
+class Mixture(dict[str, Tensor]):
+    """A model that remembers the factor that each upload's update has in it."""
+
+    def __init__(self, weights: Weights, factors: Sequence[float]) -> None:
+        super().__init__(weights)
+        self.factors = factors
 
 
 @dataclass(frozen=True)
@@ -87,6 +100,12 @@ class Verdict:
     decisions: Sequence[Decision]
     pictures: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
     """For the report, by title: images in [0, 1], and the class that each stands for."""
+
+    def __post_init__(self) -> None:
+        """Give the decisions the weights that :class:`Round`'s methods have used."""
+        if isinstance(self.weights, Mixture) and len(self.weights.factors) == len(self.decisions):
+            pairs = zip(self.decisions, self.weights.factors, strict=True)
+            object.__setattr__(self, "decisions", [replace(d, weight=w) for d, w in pairs])
 
 
 @dataclass(frozen=True)
@@ -101,6 +120,11 @@ class Round:
     """Each upload's weight in a plain average: 1, or its sample count (``client_weighting``)."""
     layout: Layout
     generator: torch.Generator
+    discounts: Sequence[float] | None = None
+    """In a chain, each upload's weight from the link before, relative to a plain average's.
+
+    :meth:`average`, :meth:`combine` and :meth:`discounted` apply them.
+    """
 
     @property
     def device(self) -> torch.device:
@@ -127,12 +151,16 @@ class Round:
         Float buffers are not rescaled: they become the uploads' mean, weighted by ``shares`` or
         else by ``factors``. Where those are all 0, the previous model stays.
         """
-        mix = (factors if shares is None else shares).tolist()
-        weights = dict(self.previous)
-        if not any(mix):
-            return weights
-        buffers = [{name: upload[name] for name in self.layout.buffers} for upload in self.uploads]
-        weights |= weighted_mean(buffers, mix)
+        mix = factors if shares is None else shares
+        if not mix.any():
+            return self.blend([0.0] * len(self.uploads))
+        rest = 0.0
+        if self.discounts is not None:
+            whole, factors, mix = mix.sum(), self._discount(factors), self._discount(mix)
+            rest = max(0.0, float(whole - mix.sum()))
+        models = (self.previous, *self.uploads)
+        buffers = [{name: model[name] for name in self.layout.buffers} for model in models]
+        weights = self.previous | weighted_mean(buffers, [rest, *mix.tolist()])
         for name in self.layout.parameters:
             start = self.previous[name]
             step, update = torch.zeros_like(start), torch.empty_like(start)
@@ -140,7 +168,31 @@ class Round:
                 if factor:
                     step.add_(torch.sub(upload[name], start, out=update), alpha=factor)
             weights[name] = step.add_(start)
-        return weights
+        return Mixture(weights, factors.tolist())
+
+    def blend(self, factors: Sequence[float]) -> Weights:
+        """Return the uploads' mean by ``factors``. The previous model fills their sum up to 1."""
+        if not any(factors):
+            return Mixture(self.previous, factors)
+        if self.discounts is not None:
+            factors = self._discount(torch.tensor(factors, dtype=torch.float64)).tolist()
+        shares = [max(0, 1 - sum(factors)), *factors]
+        return Mixture(weighted_mean([self.previous, *self.uploads], shares), factors)
+
+    def discounted(self) -> Sequence[Weights]:
+        """Return the uploads with ``discounts`` in them, for a rule that has no weights."""
+        if self.discounts is None:
+            return self.uploads
+        longest = float(torch.tensor(self.discounts, dtype=torch.float64) @ self.portions())
+        factors = [longest * discount / max(self.discounts) for discount in self.discounts]
+        pairs = zip(self.uploads, factors, strict=True)
+        return [weighted_mean([self.previous, u], [max(0, 1 - f), f]) for u, f in pairs]
+
+    def _discount(self, factors: Tensor) -> Tensor:
+        """Weigh ``factors`` down. The step stays as short as the link before has made it."""
+        discounts = torch.tensor(self.discounts, dtype=torch.float64)
+        damped, longest = factors * discounts, factors.sum() * (discounts @ self.portions())
+        return damped * (longest / damped.sum()).nan_to_num(1).clamp(max=1)
 
     def portions(self, accepted: Tensor | None = None) -> Tensor:
         """Return the shares of the ``accepted`` uploads (a mask), scaled to sum to 1."""
@@ -151,9 +203,10 @@ class Round:
     def average(self, decisions: Sequence[Decision]) -> Weights:
         """Average the uploads that are not excluded. With none, keep the previous model."""
         shares = [0 if d.excluded else s for d, s in zip(decisions, self.shares, strict=True)]
-        if not any(shares):
-            return dict(self.previous)
-        return weighted_mean([self.previous, *self.uploads], [0, *shares])
+        factors = [share and share / sum(shares) for share in shares]
+        if self.discounts is not None or not any(shares):
+            return self.blend(factors)
+        return Mixture(weighted_mean([self.previous, *self.uploads], [0, *shares]), factors)
 
 
 def decide(scores: Tensor, accepted: Tensor, reason: str) -> list[Decision]:
@@ -164,13 +217,21 @@ def decide(scores: Tensor, accepted: Tensor, reason: str) -> list[Decision]:
     ]
 
 
+def rescaled(decisions: Sequence[Decision], factors: Iterable[float]) -> list[Decision]:
+    """Multiply each decision's weight, where it has one."""
+    return [
+        decision if decision.weight is None else replace(decision, weight=decision.weight * factor)
+        for decision, factor in zip(decisions, factors, strict=False)
+    ]
+
+
 class Defense(Component):
     """Turns a round's uploads into the next global model."""
 
     role: ClassVar[Literal["aggregates", "filters", "transforms", "trains"]] = "aggregates"
     """What it can be in a chain of defenses.
 
-    One that ``aggregates`` in its own way can only come last. The others end in a plain average,
+    One that ``aggregates`` in its own way can only come last. The others end in an average,
     which a later defense can replace: one ``filters`` by its decisions, one ``transforms`` the
     uploads in :meth:`transform`, and one ``trains`` clients in :meth:`train_client`.
     """
@@ -184,6 +245,14 @@ class Defense(Component):
     def clean_samples(cls, settings: Any) -> int:
         """Return how many clean training images the server must hold. Reports state it."""
         return 0
+
+    @classmethod
+    def server_rates(cls, settings: Any) -> tuple[float, float]:
+        """Return what it multiplies every step by: of the parameters, and of float buffers.
+
+        An attacker with ``attack_scale: auto`` cancels them, as a step size is no defense.
+        """
+        return 1.0, 1.0
 
     def cautions(self) -> list[str]:
         """State any use of clean data. A subclass adds to this list."""
@@ -210,6 +279,23 @@ class Defense(Component):
     def deployed(self, model: nn.Module) -> nn.Module:
         """Return the global model as it is tested. NaN logits refuse an image: a miss."""
         return model
+
+
+def verdict_of(defense: Defense, round: Round) -> Verdict:
+    """Let ``defense`` aggregate. Keep no weight that a user's code has since made untrue."""
+    verdict = defense.aggregate(round)
+    model, flatten = verdict.weights, round.layout.flatten
+    if (
+        isinstance(model, Mixture)
+        and not is_ours(defense)
+        and len(model.factors) == len(round.uploads)
+    ):
+        step = flatten(model) - flatten(round.previous)
+        claimed = torch.tensor(model.factors).to(step) @ round.updates
+        if (step - claimed).norm() > 1e-3 * step.norm() + 1e-6 * flatten(model).norm():
+            unknown = [replace(decision, weight=None) for decision in verdict.decisions]
+            return Verdict(dict(model), unknown, verdict.pictures)
+    return verdict
 
 
 class FedAvg(Defense):

@@ -4,11 +4,13 @@ The defaults are FedML's for MNIST. BatchNorm statistics get neither clipping no
 certificate also needs a vote among noisy models at test time, which FedML leaves out, as we do.
 """
 
+from itertools import repeat
+
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from fedml_filterfl.component import Options
-from fedml_filterfl.defenses.base import FedAvg, Round, Verdict
+from fedml_filterfl.defenses.base import FedAvg, Round, Verdict, rescaled
 from fedml_filterfl.defenses.geometry import add_noise, clipping
 from fedml_filterfl.registry import register_defense
 from fedml_filterfl.updates import Layout, Weights
@@ -44,4 +46,4 @@ class CRFL(FedAvg):
         norm = torch.linalg.vector_norm(round.layout.flatten(verdict.weights), dtype=torch.float64)
         factor = float(clipping(norm, self.settings.bound or 2 + 0.1 * round.number))
         clipped = {name: verdict.weights[name] * factor for name in round.layout.parameters}
-        return Verdict(verdict.weights | clipped, verdict.decisions)
+        return Verdict(verdict.weights | clipped, rescaled(verdict.decisions, repeat(factor)))

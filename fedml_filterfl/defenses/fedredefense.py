@@ -19,15 +19,14 @@ from typing import Annotated, Literal
 import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
-from torch.func import functional_call
 
 from fedml_filterfl.component import Options
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict
 from fedml_filterfl.defenses.geometry import median
-from fedml_filterfl.models.base import denormalise
+from fedml_filterfl.models.base import denormalise, stateless
 from fedml_filterfl.registry import register_defense
 from fedml_filterfl.settings.types import AnyCase
-from fedml_filterfl.updates import State, Weights, nest, to_device, unnest
+from fedml_filterfl.updates import State, Weights, nest, to_device, trainable, unnest
 
 INNER_STEPS, TRIAL_STEP = 5, 0.01
 LEARNED = ("images", "labels", "step")
@@ -35,12 +34,11 @@ LEARNED = ("images", "labels", "step")
 
 def replay(model: nn.Module, start: Weights, data: State) -> Weights:
     """Return the parameters after differentiable SGD steps on normalised, soft-labelled images."""
-    parameters = {
-        name: start[name].detach().requires_grad_() for name, _ in model.named_parameters()
-    }
+    parameters = {name: start[name].detach().requires_grad_() for name in trainable(model)}
+    network = stateless(model.train())
     pixels, targets = denormalise(model, data["images"]), data["labels"].softmax(1)
     for _ in range(INNER_STEPS):
-        logits = functional_call(model.train(), parameters, pixels)[:, : targets.shape[1]]
+        logits = network(parameters, pixels)[:, : targets.shape[1]]
         loss = -(
             targets * logits.log_softmax(1)
         ).mean()  # over classes too, as in the official code
@@ -136,7 +134,7 @@ class FedREDefense(Defense):
         """Learn data whose replay leads from ``start`` to ``upload``; return the error and it."""
         model, device = self.setup.model, self.setup.device
         upload = to_device(upload, device)
-        distance = squared_distance({n: start[n] for n, _ in model.named_parameters()}, upload)
+        distance = squared_distance({n: start[n] for n in trainable(model)}, upload)
         if distance < 2e-9:  # a zero update, which a step size of 0 reconstructs
             return 0.0, data
         data = {name: data[name].to(device, copy=True) for name in LEARNED}

@@ -24,7 +24,7 @@ from fedml_filterfl.defenses.recovery import Recovery, RecoverySettings, recover
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.registry import register_defense
 from fedml_filterfl.settings.types import Fraction
-from fedml_filterfl.updates import State, nest, to_device, unnest, weighted_mean
+from fedml_filterfl.updates import State, nest, to_device, unnest
 
 SMALLEST_PANEL, LARGEST_PANEL = 3, 10
 WORTH_KEEPING = 0.46
@@ -87,10 +87,7 @@ class FilterFL(Defense):
         """Extract knowledge, filter triggers from it, and exclude the uploads that answer one."""
         found = recover(self.settings, self.setup, round.previous, round.uploads, round.generator)
         decisions, factors = self._judge(round, found)
-        shares = self._shares(round, decisions, factors)
-        weights = dict(round.previous)
-        if any(shares):
-            weights = weighted_mean([weights, *round.uploads], [max(0, 1 - sum(shares)), *shares])
+        weights = round.blend(self._shares(round, decisions, factors))
         pictures = {"Generated samples": (found.samples, torch.arange(self.setup.classes))}
         if len(kept := self._suspects.triggers):
             pictures["Recovered triggers"] = (picture(kept), self._suspects.classes)
@@ -147,7 +144,7 @@ class FilterFL(Defense):
             return Decision(score, True, suspect, "its earlier uploads answered triggers")
         if factor < LEAST_COUNTED:
             return Decision(score, True, suspect, "answers the trigger of a bloc")
-        damped = f"counts {factor:.0%}: it answers the trigger of a bloc" * (factor < 1)
+        damped = "damped: it answers the trigger of a bloc" * (factor < 1)
         return Decision(score, False, suspect, damped)
 
     def _shares(

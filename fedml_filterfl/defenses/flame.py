@@ -43,6 +43,6 @@ class FLAME(Defense):
         bound = median(geometry.norms)  # of all uploads, the rejected ones included
         portions = accepted.double() / accepted.sum()
         weights = round.combine(portions * clipping(geometry.norms, bound), portions)
-        deviation = self.settings.noise * float(bound)
-        weights = add_noise(weights, round.layout.parameters, deviation, round.generator)
-        return Verdict(weights, decisions)
+        verdict, deviation = Verdict(weights, decisions), self.settings.noise * float(bound)
+        noisy = add_noise(weights, round.layout.parameters, deviation, round.generator)
+        return Verdict(noisy, verdict.decisions)

@@ -13,6 +13,7 @@ The official code needs every client in every round. For sampled clients:
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import reduce
 
 import torch
@@ -146,7 +147,8 @@ class FLDetector(Defense):
             parts["restart"]["round"] = torch.tensor(round.number)
             for name in ("gradient", "model", "mean"):
                 parts[name].clear()
-            return Verdict(to_device(parts["first"], round.device), decisions)
+            undone = [replace(decision, weight=0.0) for decision in decisions]
+            return Verdict(to_device(parts["first"], round.device), undone)
         mean = start - round.layout.flatten(weights).cpu()
         for name, vector in (("model", start), ("mean", mean)):
             recent = sorted(parts[name], key=int)[-settings.window :]

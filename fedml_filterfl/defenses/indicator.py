@@ -20,7 +20,7 @@ from fedml_filterfl.evaluation import predict
 from fedml_filterfl.models.base import first_order
 from fedml_filterfl.registry import register_defense
 from fedml_filterfl.settings.types import UserPath
-from fedml_filterfl.updates import Layout, State, Weights, snapshot
+from fedml_filterfl.updates import State, Weights, first_names, snapshot, trainable
 
 BATCH_SIZE, MILESTONES = 64, (10, 20, 30, 160)
 
@@ -106,7 +106,7 @@ class BackdoorIndicator(Defense):
         if round < settings.start_round:
             return weights
         model.train().load_state_dict(weights)
-        parameters = list(model.parameters())
+        parameters = list(trainable(model).values())
         anchors = [parameter.detach().clone() for parameter in parameters]
         optimizer = torch.optim.SGD(
             parameters, settings.learning_rate, 0.9, weight_decay=5e-4, fused=True
@@ -124,8 +124,10 @@ class BackdoorIndicator(Defense):
                     optimizer.zero_grad()
             schedule.step()
 
-        planted, names = snapshot(model), Layout.of(model).parameters
-        self._buffers = {name: tensor for name, tensor in planted.items() if name not in names}
+        planted, names = snapshot(model), trainable(model)
+        self._buffers = {
+            n: planted[n] for n, first in first_names(model).items() if first not in names
+        }
         failed = self._accuracies(planted).mean().cpu() < settings.threshold
         self._state = {
             "planted": self._state["planted"] + 1,

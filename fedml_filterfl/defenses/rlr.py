@@ -6,13 +6,14 @@ the threshold asks for all of them to agree.
 """
 
 import math
+from itertools import repeat
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
 
 from fedml_filterfl.component import Options
-from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict
+from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict, rescaled
 from fedml_filterfl.defenses.geometry import by_coordinate
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.registry import register_defense
@@ -46,15 +47,22 @@ class RLR(Defense):
                 f"{count} clients, so every step would be reversed"
             )
 
+    @classmethod
+    def server_rates(cls, settings: Settings) -> tuple[float, float]:
+        """Buffers are averaged whatever the rate."""
+        return settings.rate, 1.0
+
     def aggregate(self, round: Round) -> Verdict:
-        """Vote on each parameter's direction."""
+        """Vote on each parameter's direction. An upload's weight is that before any reversal."""
         names = round.layout.parameters
         threshold = min(self._threshold, len(round.uploads))
-        portions = round.portions().to(round.previous[names[0]]) * self.settings.rate
-        weights = by_coordinate(
-            [round.previous, *round.uploads],
-            names,
-            lambda block: block[0] + robust_step(block[1:].sub_(block[0]), portions, threshold),
-        )
-        buffers = round.combine(torch.zeros(len(portions)), round.portions())
-        return Verdict(buffers | weights, [Decision()] * len(portions))
+        mean = Verdict(round.combine(round.portions()), [Decision()] * len(round.uploads))
+        decisions = rescaled(mean.decisions, repeat(self.settings.rate))
+        portions = torch.tensor([d.weight for d in mean.decisions], dtype=torch.float64)
+
+        def step(block: Tensor) -> Tensor:
+            factors = portions.to(block) * self.settings.rate
+            return block[0] + robust_step(block[1:].sub_(block[0]), factors, threshold)
+
+        weights = by_coordinate([round.previous, *round.uploads], names, step)
+        return Verdict(mean.weights | weights, decisions)

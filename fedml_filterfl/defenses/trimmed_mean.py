@@ -51,7 +51,7 @@ def trimmed_mean(block: Tensor, trim: int) -> Tensor:
 def _trim(round: Round, trim: int) -> Verdict:
     trim = min(trim, (len(round.uploads) - 1) // 2)
     names = round.layout.parameters + round.layout.buffers
-    weights = by_coordinate(round.uploads, names, lambda block: trimmed_mean(block, trim))
+    weights = by_coordinate(round.discounted(), names, lambda block: trimmed_mean(block, trim))
     return Verdict(round.previous | weights, [Decision()] * len(round.uploads))
 
 
@@ -98,6 +98,11 @@ class SLSGD(TrimmedMean):
         """α, the trimmed mean's weight against the previous model."""
 
     settings: Settings
+
+    @classmethod
+    def server_rates(cls, settings: Settings) -> tuple[float, float]:
+        """α shortens the whole step."""
+        return settings.rate, settings.rate
 
     def aggregate(self, round: Round) -> Verdict:
         """Take the moving average."""

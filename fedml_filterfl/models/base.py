@@ -1,21 +1,18 @@
-"""Making any network take pixels, and loading saved weights into it."""
+"""Checking any network, and making it take pixels."""
 
 import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.func import functional_call
 
 from fedml_filterfl.data.base import Shape
 from fedml_filterfl.errors import InputError
-from fedml_filterfl.screening import find_fault
-from fedml_filterfl.updates import Weights
+from fedml_filterfl.updates import Weights, trainable
 
 
 def own_copy(model: Any, name: str) -> nn.Module:
@@ -25,25 +22,59 @@ def own_copy(model: Any, name: str) -> nn.Module:
         raise InputError(f"model '{name}' must return an instance of nn.Module, not {found}")
     if isinstance(model, torch.jit.ScriptModule):
         raise InputError(f"model '{name}' is TorchScript; return the plain nn.Module")
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise InputError(f"model '{name}' has no parameters to train")
     try:
-        return copy.deepcopy(model)
+        model = unwrapped(copy.deepcopy(_inside(model)))
     except (RuntimeError, TypeError) as error:
         raise InputError(f"model '{name}' cannot be copied for each client: {error}") from error
+    if not trainable(model):
+        raise InputError(f"model '{name}' has no parameters to train")
+    return model
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Take DataParallel and ``torch.compile`` off a model and its parts, in place."""
+    model = _inside(model)
+    for name, part in model._modules.items():
+        model._modules[name] = part if part is None else unwrapped(part)
+    return model
+
+
+def _inside(model: Any) -> nn.Module:
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _inside(model.module)
+    return _inside(model._orig_mod) if "_orig_mod" in model._modules else model
+
+
+def stateless(model: nn.Module) -> Callable[[Weights, Tensor], Tensor]:
+    """Return the model as a function of some of its weights, by first name, and of images.
+
+    ``functional_call`` alone would leave the given tensors in a layer that is used twice.
+    """
+    first: dict[int, str] = {}
+    places = {
+        name: first.setdefault(id(tensor), name)
+        for prefix, layer in model.named_modules()
+        for members in (layer.named_parameters, layer.named_buffers)
+        for name, tensor in members(prefix, recurse=False, remove_duplicate=False)
+    }
+
+    def call(weights: Weights, images: Tensor) -> Tensor:
+        given = {place: weights[name] for place, name in places.items() if name in weights}
+        return functional_call(model, given, images, tie_weights=False)
+
+    return call
 
 
 def use_group_norm(model: nn.Module) -> None:
     """Replace each BatchNorm layer with a GroupNorm of up to 8 groups."""
-    for name, layer in model.named_children():
+    replaced: dict[nn.Module, nn.Module] = {}  # a shared layer stays shared, a frozen one frozen
+    for name, layer in list(model.named_modules(remove_duplicate=False)):
         if isinstance(layer, nn.modules.batchnorm._BatchNorm):
             channels = layer.num_features
-            groups = (
-                math.gcd(8, channels // 2) if channels % 2 == 0 else 1
-            )  # 2 or more channels each
-            setattr(model, name, nn.GroupNorm(groups, channels, layer.eps, layer.affine))
-        else:
-            use_group_norm(layer)
+            groups = math.gcd(8, channels // 2) if channels % 2 == 0 else 1  # of 2 channels or more
+            norm = nn.GroupNorm(groups, channels, layer.eps, layer.affine)
+            norm.requires_grad_(bool(trainable(layer)))
+            model.set_submodule(name, replaced.setdefault(layer, norm))
 
 
 def take_pixels(model: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
@@ -78,6 +109,7 @@ def fastest_layout(model: nn.Module, shape: Shape, classes: int, name: str) -> n
             f"model '{name}' must return one tensor of (batch, {classes}) logits; "
             f"for 2 images it returned {found}"
         )
+    _check_state(model, name)
     # On a CPU, PyTorch's channels-last backward pass of a strided 1×1 convolution overwrites memory
     # if the input has few channels (under 8 with AVX2; 16 leaves room for AVX-512).
     if not any(
@@ -90,6 +122,20 @@ def fastest_layout(model: nn.Module, shape: Shape, classes: int, name: str) -> n
         except RuntimeError:  # a network that calls ``view`` on its activations
             model.to(memory_format=torch.contiguous_format)
     return model
+
+
+def _check_state(model: nn.Module, name: str) -> None:
+    """Refuse what cannot be averaged or sent, and give each value of a buffer its own memory."""
+    for key, entry in model.state_dict(keep_vars=True).items():
+        if not isinstance(entry, Tensor) or entry.is_complex() or entry.layout != torch.strided:
+            raise InputError(
+                f"model '{name}': {key} is not a dense tensor of real numbers, so it cannot be "
+                "uploaded. If it never changes, register it as a buffer with persistent=False"
+            )
+        if entry.isnan().any() or (entry.requires_grad and entry.isinf().any()):
+            raise InputError(f"model '{name}' starts with NaN or inf in {key}")
+        if 0 in entry.stride():
+            entry.data = entry.data.contiguous()
 
 
 def first_order(model: nn.Module) -> Callable[[Tensor], Tensor]:
@@ -115,19 +161,3 @@ def check_training(model: nn.Module, shape: Shape, classes: int, name: str) -> N
             f"model '{name}' returns {tuple(logits.shape)} for 2 images; the data set has "
             f"{classes} classes, so it must return (2, {classes})"
         )
-
-
-def read_weights(path: Path) -> Weights:
-    """Read a safetensors file."""
-    try:
-        return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"cannot read {path} as a safetensors file: {error}") from error
-
-
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Load a safetensors file that fits ``model`` exactly."""
-    weights = read_weights(path)
-    if fault := find_fault(weights, model.state_dict()):
-        raise InputError(f"{path} does not fit the model: {fault}")
-    model.load_state_dict(weights)

@@ -4,15 +4,22 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from xxhash import xxh3_64
+
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.packing import pack, unpack
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.updates import State
 
 NAME = "checkpoint.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 1 has no checksum, and a digest of the test set in place of the run's identity."""
 TIME_SHARE = 0.02
 """The part of a run's time that may go into checkpoints."""
+BLANK = "?" * 16
+"""Stands in the checksum's place while that is computed, so that it covers the whole file."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +33,9 @@ class Checkpoint:
 class Checkpoints:
     """Writes a run's checkpoint: after every round while that is cheap, less often when not."""
 
-    def __init__(self, folder: RunFolder, data_fingerprint: str) -> None:
-        self._folder, self._data = folder, data_fingerprint
+    def __init__(self, folder: RunFolder, fingerprint: str) -> None:
+        """``fingerprint`` ties it to its run, so that another run's checkpoint is refused."""
+        self._folder, self._fingerprint = folder, fingerprint
         self._due_at = 0.0
 
     @property
@@ -38,23 +46,39 @@ class Checkpoints:
     def save(self, checkpoint: Checkpoint) -> None:
         """Replace the checkpoint in one step."""
         started = time.monotonic()
-        facts = checkpoint.facts | {"format_version": FORMAT_VERSION, "data": self._data}
-        self._folder.write(NAME, pack(checkpoint.tensors, **facts))
+        facts = checkpoint.facts | {"format_version": FORMAT_VERSION, "data": self._fingerprint}
+        content = pack(checkpoint.tensors, **facts, checksum=BLANK)
+        checksum = xxh3_64(content).hexdigest()
+        self._folder.write(NAME, content.replace(BLANK.encode(), checksum.encode(), 1))
         self._due_at = started + (time.monotonic() - started) / TIME_SHARE
 
     def load(self) -> Checkpoint | None:
         """Return the checkpoint, or None if the run stopped before its first."""
-        path = self._folder.path / NAME
-        if not (path.exists() or self._folder.finished):
-            return None
-        try:
-            tensors, facts = unpack(path.read_bytes())
-        except (OSError, ValueError) as error:
-            raise InputError(f"cannot resume from {path}: {error}") from error
-        if (version := facts.get("format_version")) != FORMAT_VERSION:
+        checkpoint = read(self._folder)
+        if checkpoint and checkpoint.facts["data"] != self._fingerprint:
             raise InputError(
-                f"{path} has format version {version}, and this release reads {FORMAT_VERSION}"
+                f"cannot resume from {self._folder.path / NAME}: it is of another run or other data"
             )
-        if facts["data"] != self._data:
-            raise InputError(f"cannot resume {self._folder.path}: it was trained on other data")
-        return Checkpoint(tensors, facts)
+        return checkpoint
+
+
+def read(folder: RunFolder) -> Checkpoint | None:
+    """Return a folder's checkpoint, if it has or should have one. Refuse one that is damaged."""
+    path = folder.path / NAME
+    if not (path.exists() or folder.finished):
+        return None
+    try:
+        tensors, facts = unpack(content := path.read_bytes())
+        if (version := facts["format_version"]) not in (1, 2):
+            raise InputError(f"{path} has format version {version}, and this release reads 1 and 2")
+        if version > 1 or "checksum" in facts:
+            blanked = content.replace(facts["checksum"].encode(), BLANK.encode(), 1)
+            if xxh3_64(blanked).hexdigest() != facts["checksum"]:
+                raise ValueError("its checksum is wrong")
+        elif folder.finished:
+            final = load_file(folder.path / "model.safetensors")
+            if not all(tensors[f"model/{name}"].equal(final[name]) for name in final):
+                raise ValueError("its model is not that of model.safetensors")
+    except (OSError, ValueError, KeyError, AttributeError, SafetensorError) as error:
+        raise InputError(f"cannot resume from {path}, which is damaged: {error}") from error
+    return Checkpoint(tensors, facts)

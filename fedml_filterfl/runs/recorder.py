@@ -20,8 +20,9 @@ from fedml_filterfl.defenses.base import Decision
 from fedml_filterfl.runs.cells import as_text
 from fedml_filterfl.runs.checkpoint import Checkpoint, Checkpoints
 from fedml_filterfl.runs.folder import FORMAT_VERSION, RunFolder
+from fedml_filterfl.runs.identity import Identity
 from fedml_filterfl.runs.progress import RoundBar
-from fedml_filterfl.runs.summary import measure
+from fedml_filterfl.runs.summary import cautions_on, measure
 from fedml_filterfl.runs.tracking import tracking
 from fedml_filterfl.settings.config import Config
 from fedml_filterfl.updates import State, Weights, nest, unnest
@@ -38,18 +39,26 @@ def to_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | Non
     )
 
 
+def _weight(decision: Decision) -> str | None:
+    if decision.weight is None:
+        return "0" if decision.excluded else None
+    return f"{float(decision.weight):.6g}"
+
+
 class Recorder:
     """Appends to the CSV files each round, and completes the folder at the end."""
 
     def __init__(
         self,
         config: Config,
+        identity: Identity,
         folder: RunFolder,
         devices: Mapping[str, str],
         checkpoints: Checkpoints,
         resumed: Checkpoint | None,
     ) -> None:
         """Put the folder back as it was at ``resumed``, or with None as before round 1."""
+        self._identity, home = identity, config.settings.run_dir or folder.path
         self._config, self._folder, self._devices = config, folder, devices
         self._started = time.perf_counter()
         self._rounds = config.settings.comm_round
@@ -59,7 +68,7 @@ class Recorder:
         self._tables = {name: bytearray() for name in TABLES}
         if resumed:
             self._restore(resumed)
-        folder.begin(config)
+        folder.begin(config, identity)
         for name, content in self._tables.items():
             if content:
                 folder.write(name, bytes(content))
@@ -67,10 +76,10 @@ class Recorder:
                 (folder.path / name).unlink(missing_ok=True)
         played = resumed.facts["round"] if resumed else 0
         self._open = ExitStack()
-        self._log = self._open.enter_context(tracking(config, folder.path, played + 1))
+        self._log = self._open.enter_context(tracking(config, home, played + 1))
         self._bar = RoundBar(self._rounds, played)
         self._open.callback(self._bar.close)
-        self.say(f"{config.label} on {devices['training']}, into {folder.path}")
+        self.say(f"{config.label} on {devices['training']}, into {home}")
         if resumed:
             self.say(f"Resuming after round {played}")
         for notice in config.notices:
@@ -117,6 +126,7 @@ class Recorder:
                 "excluded": int(decision.excluded),
                 "suspected_class": None if decision.suspect is None else int(decision.suspect),
                 "reason": as_text(decision.reason),
+                "weight": _weight(decision),
             }
             for client, decision in sorted(decisions.items())
         ]
@@ -139,7 +149,11 @@ class Recorder:
             self._checkpoints.save(Checkpoint(tensors, state.facts | facts))
 
     def finish(
-        self, weights: Weights, seconds: Mapping[str, float], facts: Mapping[str, object]
+        self,
+        weights: Weights,
+        seconds: Mapping[str, float],
+        facts: Mapping[str, object],
+        cautions: Sequence[str],
     ) -> None:
         """Write the model, the summary and the report."""
         from fedml_filterfl.runs.report import render_report
@@ -150,11 +164,13 @@ class Recorder:
             folder.write("pictures.safetensors", to_safetensors(self._pictures))
         timings = {step: seconds[step] for step in STEPS}
         timings["total"] = time.perf_counter() - self._started
+        figures = measure(folder.table("metrics"), folder.table("decisions"))
         summary = {
             "format_version": FORMAT_VERSION,
             "label": self._config.label,
-            **measure(folder.table("metrics"), folder.table("decisions")),
+            **figures,
             **facts,
+            "cautions": [*cautions, *cautions_on(figures), *self._identity.cautions()],
             "seconds": {step: round(value, 3) for step, value in timings.items()},
             "devices": {**self._devices, "threads": torch.get_num_threads()},
             "versions": {
@@ -182,6 +198,10 @@ class Recorder:
         self._pictures = unnest("pictures", checkpoint.tensors)
         for name, content in unnest("tables", checkpoint.tensors).items():
             self._tables[name] += content.numpy().tobytes()
+        header, *rows = self._tables["decisions.csv"].splitlines()
+        if not header.endswith(b",weight"):  # format 1
+            lines = [header + b",weight\n", *(row + b",\n" for row in rows)]
+            self._tables["decisions.csv"] = bytearray().join(lines)
         if not facts["test_was_due"] and facts["round"] == facts["rounds"] < self._rounds:
             # That round was tested only for being the last, which it no longer is.
             lines = self._tables["metrics.csv"].splitlines(keepends=True)

@@ -1,87 +1,106 @@
 """Deciding which run ``--resume`` continues, and whether it may."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from fedml_filterfl.errors import InputError
-from fedml_filterfl.privacy import planned_turns
+from fedml_filterfl.runs import extension
 from fedml_filterfl.runs.folder import DEFAULT_PARENT, RunFolder, check_vacant
+from fedml_filterfl.runs.identity import Identity
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.backend import PLACEMENT_KEYS
 from fedml_filterfl.settings.config import Config, check_config
 
-
-def result_settings(config: Config) -> dict[str, Any]:
-    """Return the settings that decide the result. Files may move; the data is checked apart."""
-    values = files.flatten(config.document())
-    values["plugins"] = [Path(plugin).name for plugin in config.settings.plugins]
-    if config.settings.ldp_epsilon:  # by default it follows comm_round, and it sets the noise
-        values["ldp_turns"] = planned_turns(config.settings)
-    return {k: v for k, v in values.items() if k not in PLACEMENT_KEYS | {"data_cache_dir"}}
+Identify = Callable[[Config], Identity]
 
 
-def differences(first: dict[str, Any], second: dict[str, Any]) -> list[str]:
-    """Describe each key whose value in ``second`` is not that in ``first``."""
-    return [
-        f"{key} is {second[key]}, not {first[key]}"
-        for key in first
-        if key in second and first[key] != second[key]
-    ]
-
-
-def prepare(config: Config, resume: bool) -> tuple[Config, RunFolder | None]:
-    """Check ``run_dir`` before any data is loaded.
+def prepare(config: Config, resume: bool, identify: Identify) -> tuple[Config, RunFolder | None]:
+    """Check ``run_dir`` before anything starts.
 
     Returns:
         The config with the folder to resume, and that folder if there is nothing left to do.
     """
-    config = _find_run(config) if resume else config
+    config = _find_run(config, identify) if resume else config
     path = config.settings.run_dir
-    if resume and path and (folder := RunFolder(path)).started:
-        check_resumable(config, folder)
-        return config, folder if _is_complete(config, folder) else None
-    check_vacant(path)
+    if not (resume and path and (folder := RunFolder(path)).started):
+        check_vacant(path)
+        return config, None
+    config = as_begun(config, folder)
+    if not (folder.finished or folder.in_sweep):
+        return config, None  # it is checked once the data is loaded, which spares loading it twice
+    check_resumable(config, identify(config), folder)
+    rounds = config.settings.comm_round
+    if (stored := folder.settings())["comm_round"] == rounds:
+        # With no identity, only its checkpoint can tell whether data from elsewhere is the same.
+        moved = stored["data_cache_dir"] != str(config.settings.data_cache_dir)
+        doubtful = moved and folder.identity().contents is None
+        return config, folder if folder.finished and not doubtful else None
+    if folder.in_sweep:  # which keeps its own run
+        longer = path.with_name(f"{path.name}-{rounds}rounds")
+        if not longer.exists():
+            extension.fork(folder, longer)
+        return prepare(config.updated(run_dir=longer), resume, identify)
     return config, None
 
 
-def check_resumable(config: Config, folder: RunFolder) -> None:
-    """Refuse a config that is not the run's own, but for more rounds and for where it runs."""
-    if changes := _changes(config, folder):
-        raise InputError(
-            f"cannot resume {folder.path} with a changed config: {'; '.join(changes)}. "
-            "Only a higher comm_round, the backend and the devices may differ."
+def as_begun(config: Config, folder: RunFolder) -> Config:
+    """Give a run that is older than a key the value that it then had, unless the config sets it."""
+    stored = folder.settings()
+    older = files.EARLIER_DEFAULTS.keys() - config.settings.model_fields_set
+    return config.updated(**{k: stored.get(k, files.EARLIER_DEFAULTS[k]) for k in older})
+
+
+def check_resumable(config: Config, identity: Identity, folder: RunFolder) -> None:
+    """Refuse a run that is not the folder's own, but for more rounds and for where it runs."""
+    if changes := changes_from(folder, config, identity):
+        advice = (
+            "Only a higher comm_round, the backend, the devices and the files' places may differ."
         )
+        if "attack_start_round" in config.derived and "attack_start_round" in str(changes):
+            advice = (
+                "A single shot falls in a run's last tenth, so the longer run would shoot later. "
+                "To keep the shot where it was, set attack_start_round to that round."
+            )
+        raise InputError(f"cannot resume {folder.path}: {'; '.join(changes)}. {advice}")
 
 
-def _is_complete(config: Config, folder: RunFolder) -> bool:
-    """Tell, without loading any data, whether a resumable run has nothing left to do."""
-    saved, settings = folder.settings(), config.settings
-    same_files = saved["data_cache_dir"] == str(settings.data_cache_dir)
-    return folder.finished and same_files and saved["comm_round"] == settings.comm_round
+def changes_from(folder: RunFolder, config: Config, identity: Identity) -> list[str]:
+    """Say how a run differs from the one in ``folder``, if by more than further rounds."""
+    stored = folder.identity()
+    free = {*stored.revisions, *identity.revisions}
+    if stored.contents is None:
+        try:
+            stored = replace(_checked_again(folder, config), contents=identity.contents)
+        except InputError as error:
+            return [f"its config.yaml does not fit this one ({error})"]
+        free |= {*(identity.contents or ())}
+        if stored.settings.get("ldp_turns") is None:
+            free.add("ldp_turns")
+            if (
+                config.settings.ldp_epsilon
+                and stored.settings["comm_round"] != config.settings.comm_round
+            ):
+                return ["ldp_turns would change with comm_round, and so would the noise"]
+    if stored.settings["comm_round"] <= config.settings.comm_round:
+        free.add("comm_round")
+    return stored.differences(identity, free)
 
 
-def _find_run(config: Config) -> Config:
+def _checked_again(folder: RunFolder, config: Config) -> Identity:
+    """Read a run with no identity, so that each key which is newer than it gets its default."""
+    stored = files.read_settings(folder.path / "config.yaml")
+    values = {key: value for key, value in stored.items() if key not in PLACEMENT_KEYS}
+    return Identity.of(check_config(values | {"plugins": config.settings.plugins}), {})
+
+
+def _find_run(config: Config, identify: Identify) -> Config:
     """Give a config with no ``run_dir`` the newest folder under ``runs/`` that it can resume."""
     if config.settings.run_dir:
         return config
     saved = DEFAULT_PARENT.absolute().glob(f"{config.label}*/config.yaml")
     for path in sorted(saved, key=lambda path: path.stat().st_mtime, reverse=True):
-        if not _changes(config, RunFolder(path.parent)):
-            settings = config.settings.model_copy(update={"run_dir": path.parent})
-            return replace(config, settings=settings)
+        own = as_begun(config, folder := RunFolder(Path(path.parent)))
+        if not changes_from(folder, own, identify(own)):
+            return own.updated(run_dir=folder.path)
     return config
-
-
-def _changes(config: Config, folder: RunFolder) -> list[str]:
-    stored = files.read_settings(folder.path / "config.yaml")
-    values = {key: value for key, value in stored.items() if key not in PLACEMENT_KEYS}
-    plugins = values.get("plugins", [])
-    try:
-        # Checked again, so that a key which is newer than the run gets its default.
-        saved = result_settings(check_config(values | {"plugins": config.settings.plugins}))
-    except InputError as error:
-        return [f"its config.yaml does not fit this one ({error})"]
-    saved["plugins"] = [Path(p).name for p in ([plugins] if isinstance(plugins, str) else plugins)]
-    saved["comm_round"] = max(saved["comm_round"], config.settings.comm_round)
-    return differences(saved, result_settings(config))

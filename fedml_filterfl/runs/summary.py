@@ -1,30 +1,63 @@
 """A run's headline figures, from its two tables."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
+
+from fedml_filterfl.screening import SCREENED
 
 if TYPE_CHECKING:
     import pandas as pd
 
 LAST_EVALUATIONS = 4
+FAR_APART = 2.0
+"""Points between a headline figure and the final model's that a reader must be told of."""
 
 
 def measure(metrics: pd.DataFrame, decisions: pd.DataFrame) -> dict[str, Any]:
-    """Return the figures of ``summary.json``, in per cent. One that does not apply is None."""
+    """Return the figures of ``summary.json``, in per cent. One that does not apply is None.
+
+    An upload that screening removed is neither the defense's catch nor its false alarm.
+    """
     last = metrics.tail(LAST_EVALUATIONS)
-    poisoned = decisions.excluded[decisions.malicious == 1]
-    honest = decisions.excluded[decisions.malicious == 0]
+    screened = decisions.reason.astype(str).str.startswith(SCREENED)
+    poisoned, honest = (decisions.malicious == kind for kind in (1, 0))
     return {
         "rounds": int(metrics["round"].iloc[-1]),
         **{name: _mean(last[name]) for name in metrics if name.startswith(("ma", "asr"))},
-        "far": _mean(100 * (1 - poisoned)),
-        "frr": _mean(100 * honest),
+        **{f"final_{name}": _mean(last[name].tail(1)) for name in ("ma", "asr")},
+        "far": _mean(100 * (1 - decisions.excluded[poisoned & ~screened])),
+        "frr": _mean(100 * decisions.excluded[honest & ~screened]),
         "uploads": {
-            "poisoned": len(poisoned),
-            "poisoned_accepted": int((poisoned == 0).sum()),
-            "honest": len(honest),
-            "honest_rejected": int(honest.sum()),
+            "poisoned": int(poisoned.sum()),
+            "poisoned_screened": int((poisoned & screened).sum()),
+            "poisoned_accepted": int((decisions.excluded[poisoned] == 0).sum()),
+            "honest": int(honest.sum()),
+            "honest_screened": int((honest & screened).sum()),
+            "honest_rejected": int(decisions.excluded[honest & ~screened].sum()),
         },
     }
+
+
+def still_moving(figures: Mapping[str, Any]) -> bool:
+    """Tell whether the mean of the last tests misstates the final model."""
+    names = [name for name in ("ma", "asr") if figures.get(name) is not None]
+    return any(abs(figures[name] - figures[f"final_{name}"]) > FAR_APART for name in names)
+
+
+def cautions_on(figures: Mapping[str, Any]) -> list[str]:
+    """Say how the result of :func:`measure` could be misread."""
+    cautions, uploads = [], figures["uploads"]
+    if still_moving(figures):
+        cautions.append(
+            f"MA and ASR are means of the last {LAST_EVALUATIONS} tests, and were still moving: "
+            f"the final model is over {FAR_APART:g} points away (final_ma, final_asr)."
+        )
+    return cautions + [
+        f"{count} of {uploads[kind]} {kind} uploads were malformed, as when training diverges. "
+        "They were screened out before the defense, and count in neither FAR nor FRR."
+        for kind in ("poisoned", "honest")
+        if (count := uploads[f"{kind}_screened"])
+    ]
 
 
 def _mean(values: pd.Series) -> float | None:

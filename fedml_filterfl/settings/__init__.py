@@ -37,3 +37,8 @@ class Settings(
     TrackingArgs,
 ):
     """Every section in one namespace, as FedML flattens them."""
+
+    @property
+    def in_script(self) -> bool:
+        """Whether the data and the model are those of a user's own FedML script."""
+        return self.dataset.startswith("script:")

@@ -37,8 +37,8 @@ class AttackArgs(Options):
     """The class that triggered images should get. In a list, each has its own trigger."""
     attack_malicious_fraction: Fraction = 0.1
     """Share of all clients that are malicious, drawn once."""
-    attack_poison_rate: float = Field(0.3, gt=0, le=1)
-    """Share of an attacker's images that is poisoned, for all targets together."""
+    attack_poison_rate: Fraction = 0.3
+    """Share of an attacker's images that is poisoned, for all targets together. 0: a placebo."""
     attack_pool_data: bool = False
     """Attackers draw each epoch, as long as their own, from all the attackers' images."""
     attack_epochs: PositiveInt = 6
@@ -56,7 +56,7 @@ class AttackArgs(Options):
     attack_per_round: PositiveInt | None = None
     """For `multiple`: exactly so many attackers in each round, in place of ordinary sampling."""
     attack_scale: Annotated[PositiveFloat | Literal["auto"], AnyCase] = 1.0
-    """Multiplies the update. `auto`, the default for `single`, cancels the server's averaging."""
+    """Multiplies the update. `auto`, the default for `single`, cancels the server's step size."""
     attack_scale_buffers: bool = True
     """Scale BatchNorm statistics too, keeping variances positive."""
     attack_floor: bool = True

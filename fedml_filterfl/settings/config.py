@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,7 +10,8 @@ from pydantic import ValidationError
 
 from fedml_filterfl.component import Options
 from fedml_filterfl.errors import InputError, suggest
-from fedml_filterfl.registry import ATTACKS, DATASETS, DEFENSES, MODELS, Registry, load_plugin
+from fedml_filterfl.plugins import load_plugins
+from fedml_filterfl.registry import ATTACKS, DATASETS, DEFENSES, MODELS, Registry
 from fedml_filterfl.settings import SECTIONS, Settings, attack_parts, fedml_keys, files
 from fedml_filterfl.settings.defense import FEDML_KEYS, check_defenses
 
@@ -23,6 +24,17 @@ class Config:
     attacks: Mapping[str, Options]
     defenses: Mapping[str, Options]
     notices: tuple[str, ...] = ()
+    derived: tuple[str, ...] = ()
+    """The keys whose values have followed from ``comm_round``."""
+
+    def algorithms(self) -> list[tuple[str, Any, Options]]:
+        """Return the name, the class and the settings of each attack and defense in use."""
+        kinds = ((ATTACKS, self.attacks), (DEFENSES, self.defenses))
+        return [(name, kind[name], own) for kind, used in kinds for name, own in used.items()]
+
+    def updated(self, **changes: Any) -> Config:
+        """Return it with other values, which are not checked, for some shared settings."""
+        return replace(self, settings=self.settings.model_copy(update=changes))
 
     @property
     def label(self) -> str:
@@ -72,13 +84,13 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
         str((folder / Path(name).expanduser()).resolve()) if name.endswith(".py") else name
         for name in settings.plugins
     )
-    for plugin in plugins:
-        load_plugin(plugin)
+    load_plugins(plugins)
 
     problems += _unknown_keys(values)
     _look_up(DATASETS, "dataset", [settings.dataset], problems)
     _look_up(MODELS, "model", [settings.model], problems)
     attacks: dict[str, Options] = {}
+    start = settings.attack_start_round
     if settings.enable_attack:
         settings, attacks = _check_attack(settings, values, problems)
     defense_names = settings.defense_type if settings.enable_defense else ()
@@ -97,7 +109,8 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
         for key in fedml_keys.switched_on(values, fedml_keys.CLOUD_SWITCHES)
     )
     notices += attack_parts.idle_keys(values, attacks)
-    return Config(settings.model_copy(update={"plugins": plugins}), attacks, options, notices)
+    derived = ("attack_start_round",) * (settings.attack_start_round != start)
+    return Config(settings, attacks, options, notices, derived).updated(plugins=plugins)
 
 
 def _check_attack(

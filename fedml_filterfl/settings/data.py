@@ -20,6 +20,8 @@ class DataArgs(Options):
     """`hetero` shares each class by a Dirichlet draw; `homo` is IID."""
     partition_alpha: PositiveFloat = 0.5
     """The Dirichlet concentration. Smaller is more skewed."""
+    partition_top_up: Annotated[Literal["same_class", "any_class"], AnyCase] = "same_class"
+    """What fills a client up to 10 images. `any_class`, as before 0.5, lessens a strong skew."""
     image_size: int | None = Field(None, ge=4, le=512)
     """Resize all images to squares of this side. By default, the data set's own size."""
     augmentation: Annotated[Literal["auto", "none", "crop", "crop_flip"], AnyCase] = "auto"

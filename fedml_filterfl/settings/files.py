@@ -1,17 +1,25 @@
 """Reading configs and overrides into one flat mapping, and writing YAML."""
 
 import io
+import json
+import math
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from importlib.resources import files
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, MappingNode, ScalarNode, YAMLError
 
 from fedml_filterfl.errors import InputError, unknown_name
 
 MAX_BYTES = 1 << 20
-LOCK = ".lock"
+MAX_EXPANDED = 2 * MAX_BYTES
+"""Values and characters, once every alias and merge key is written out."""
+LOCK, IDENTITY, EXTENSION = ".lock", "identity.json", "extension"
+EARLIER_DEFAULTS: dict[str, Any] = {"partition_top_up": "any_class"}
+"""What a run had that stored no value for these keys, as it is older than they are."""
 RETIRED_KEYS = {"filterfl_take_back"}
 """Settings that the run folders of earlier releases hold, and this one does not have."""
 
@@ -39,13 +47,35 @@ def read_yaml(path: Path) -> dict[Any, Any]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over the {MAX_BYTES >> 20} MiB that a config may have")
-        document = YAML(typ="safe", pure=True).load(path)
+        document = _load(path.read_bytes())
     except (OSError, YAMLError, RecursionError, ValueError) as error:
         hint = "\nYAML indents with spaces, not tabs." if "'\\t'" in str(error) else ""
         raise InputError(f"cannot read {path}: {error}{hint}") from error
     if not isinstance(document, dict):
         raise InputError(f"{path} holds no settings: expected sections such as 'train_args:'")
     return document
+
+
+def _load(text: str | bytes) -> Any:
+    yaml, sizes = YAML(typ="safe", pure=True), dict[int, float]()
+
+    def size(node: Any) -> float:
+        if id(node) not in sizes:
+            sizes[id(node)] = math.inf  # for one that holds itself
+            if isinstance(node, ScalarNode):
+                sizes[id(node)] = 1 + len(node.value)
+            else:
+                parts = (
+                    chain.from_iterable(node.value) if isinstance(node, MappingNode) else node.value
+                )
+                sizes[id(node)] = 1 + sum(map(size, parts))
+        return sizes[id(node)]
+
+    if (root := yaml.compose(text)) is None:
+        return None
+    if size(root) > MAX_EXPANDED:
+        raise ValueError(f"its aliases expand to more than the limit of {MAX_EXPANDED >> 20} MiB")
+    return yaml.constructor.construct_document(root)
 
 
 def dump_yaml(document: Mapping[str, Any]) -> str:
@@ -78,11 +108,18 @@ def holds_run(folder: Path) -> bool:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Read a config by bare key. The one that a run stored loses its ``RETIRED_KEYS``."""
+    """Read a config by bare key. One that a run has stored is brought up to date.
+
+    It also loses what had only followed from ``comm_round``, which an override may change.
+    """
     values = flatten(read_yaml(path))
-    if path.name == "config.yaml" and holds_run(path.parent):
-        return {key: value for key, value in values.items() if key not in RETIRED_KEYS}
-    return values
+    if path.name != "config.yaml" or not holds_run(path.parent):
+        return values
+    dropped = set(RETIRED_KEYS)
+    with suppress(OSError, ValueError, KeyError, TypeError):  # resuming says if it is damaged
+        stored = json.loads(path.with_name(IDENTITY).read_bytes())
+        dropped |= {key for key in stored["derived"] if values[key] == stored["settings"][key]}
+    return EARLIER_DEFAULTS | {key: value for key, value in values.items() if key not in dropped}
 
 
 def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
@@ -94,8 +131,8 @@ def parse_overrides(overrides: Iterable[str]) -> dict[str, Any]:
             raise InputError(f"'{override}' is no override: write key=value, as in comm_round=50")
         try:
             structured = text == "null" or (text[0], text[-1]) == ("[", "]")
-            values[key.lower()] = YAML(typ="safe", pure=True).load(text) if structured else text
-        except YAMLError as error:
+            values[key.lower()] = _load(text) if structured else text
+        except (YAMLError, RecursionError, ValueError) as error:
             raise InputError(f"cannot read the list in '{override}': {error}") from error
     return values
 

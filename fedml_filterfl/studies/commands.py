@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from fedml_filterfl.adapter.installed import require_fedml
 from fedml_filterfl.command import Command
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.faults import interrupt_on_sigterm
@@ -38,30 +39,43 @@ def sweep_command(
     STUDY is a YAML file or a name from 'filterfl list studies'. Run it again to go on: finished
     runs are skipped, and interrupted ones resume.
     """
+    from fedml_filterfl.data.downloads import downloads
     from fedml_filterfl.settings.files import parse_overrides
     from fedml_filterfl.studies.report import print_table
     from fedml_filterfl.studies.results import find_results, group_results
-    from fedml_filterfl.studies.study import expand, locate_study
+    from fedml_filterfl.studies.study import Run, expand, locate_study
     from fedml_filterfl.studies.sweep import state, sweep
 
+    if not dry_run:
+        require_fedml()
     index, count = _parse_shard(shard)
     path = locate_study(study)
     out = out or Path("runs", path.stem + "-small" * small)
-    runs = expand(path, out, parse_overrides(overrides), small)
-    first = [run for run in runs if run.is_pretraining]
-    runs = first + runs[len(first) :][index - 1 :: count]
+
+    def plan() -> tuple[list[Run], list[Run]]:
+        with downloads(allowed=not dry_run):
+            runs = expand(path, out, parse_overrides(overrides), small)
+        first = [run for run in runs if run.is_pretraining]
+        return first, runs[len(first) :][index - 1 :: count]
+
+    first, runs = plan()
     if dry_run:
-        click.echo("".join(f"{state(run):9}{run.name}  {run.case}\n" for run in runs), nl=False)
-        click.echo(f"{len(runs)} runs, into {out}")
+        for run in first + runs:
+            click.echo(f"{state(run):9}{run.name}  {run.case}")
+        click.echo(f"{len(first + runs)} runs, into {out}")
         return
     interrupt_on_sigterm()
     try:
+        if any(state(run) != "finished" for run in first):
+            if sweep(first, 1):
+                sys.exit("The pretraining failed, and the other runs start from its model.")
+            _, runs = plan()
         failed = sweep(runs, jobs)
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command goes on from here.")
-    if runs != first:
-        names = {run.name for run in runs}
-        print_table(group_results([r for r in find_results([out]) if r.folder.path.name in names]))
+    if runs:
+        folders = {run.folder.path.resolve() for run in runs}
+        print_table(group_results([r for r in find_results([out]) if r.folder.path in folders]))
         click.echo(f"For tables and figures: filterfl report {shlex.quote(str(out))}")
     if failed:
         sys.exit(f"{len(failed)} of {len(runs)} runs failed.")

@@ -1,6 +1,7 @@
 """Writing a study's tables, figures and page, from the structured files of its runs."""
 
 import io
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from rich.table import Column
 from rich.table import Table as RichTable
 
 from fedml_filterfl.errors import InputError
+from fedml_filterfl.notes import Note
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.report import data_uri, render_page
 from fedml_filterfl.studies import tables
@@ -48,7 +50,9 @@ def write_report(groups: Sequence[Group], title: str, out: Path) -> Path:
         "table.csv": tables.spreadsheet(groups),
     }
     figures = []
-    with matplotlib.rc_context({"pdf.fonttype": 42}):  # journals refuse Type 3 fonts
+    # Journals refuse Type 3 fonts.
+    with matplotlib.rc_context({"pdf.fonttype": 42}), warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
         for drawing in draw(groups):
             images = {extension: io.BytesIO() for extension in ("png", "pdf")}
             for extension, image in images.items():
@@ -57,6 +61,13 @@ def write_report(groups: Sequence[Group], title: str, out: Path) -> Path:
                 contents[f"{drawing.name}.{extension}"] = image.getvalue()
             width = round(96 * drawing.figure.get_figwidth())
             figures.append((drawing.caption, data_uri("image/png", images["png"]), width))
+    if any("missing from font" in str(warning.message) for warning in heard):
+        warnings.warn(
+            "the figures' font lacks some characters of the labels, and shows them as boxes. "
+            "The tables have them.",
+            Note,
+            2,
+        )
     contents["index.html"] = render_page("study.html", title=title, table=table, figures=figures)
     try:
         out.mkdir(parents=True, exist_ok=True)

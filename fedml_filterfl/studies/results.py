@@ -1,21 +1,22 @@
 """Finding runs on disk, and grouping those that differ only in their seed."""
 
-import json
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from fedml_filterfl.digests import UNREADABLE
 from fedml_filterfl.errors import InputError, suggest
-from fedml_filterfl.runs.folder import FORMAT_VERSION, RunFolder
+from fedml_filterfl.runs.folder import STATUS_FOLDER, RunFolder, read_json
+from fedml_filterfl.runs.identity import SEED_KEYS, Identity
 from fedml_filterfl.settings import Settings
-from fedml_filterfl.studies.identity import identity
 
-STATUS_FOLDER = "status"
-STATUS_FORMAT = 1
+STATUS_FORMAT = 2
+"""Version 1 has settings in place of an identity."""
 LEADING_KEYS = ("dataset", "model", "attack_type", "defense_type")
 # Their defaults depend on the attack, so that they would differ between any two.
 TUNING_KEYS = {
@@ -29,10 +30,15 @@ class Result:
     """One run, finished or not."""
 
     folder: RunFolder
-    settings: Mapping[str, str]
+    identity: Identity
     summary: Mapping[str, Any] | None = None
     failure: str | None = None
     published: Mapping[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def settings(self) -> dict[str, str]:
+        """Its identity as text."""
+        return self.identity.labels()
 
 
 @dataclass(frozen=True)
@@ -67,14 +73,12 @@ def find_results(folders: Iterable[Path]) -> list[Result]:
             if (path.parent / "decisions.csv").is_file():
                 found.setdefault(path.parent, _read_run(RunFolder(path.parent)))
         for path in sorted(folder.rglob(f"{STATUS_FOLDER}/*-seed*.json")):
-            status, place = _read_json(path, STATUS_FORMAT), path.parents[1] / path.stem
-            found[place] = Result(
-                RunFolder(place),
-                identity(status["settings"]),
-                found[place].summary if place in found else None,
-                status["failure"],
-                status["published"],
-            )
+            status, place = read_status(path), path.parents[1] / path.stem
+            run = found.get(place) or Result(RunFolder(place), status["identity"])
+            if run.identity.contents is None:  # its status may know the plugins' version
+                settings = {**status["identity"].settings, **run.identity.settings}
+                run = replace(run, identity=Identity(settings))
+            found[place] = replace(run, failure=status["failure"], published=status["published"])
             if status["pretraining"]:
                 pretraining.add(place)
     if not found:
@@ -82,31 +86,29 @@ def find_results(folders: Iterable[Path]) -> list[Result]:
     return [result for place, result in found.items() if place not in pretraining]
 
 
+def read_status(path: Path) -> dict[str, Any]:
+    """Read what a sweep has noted of one run."""
+    status = read_json(path, STATUS_FORMAT, "failure", "published", "pretraining")
+    if status["format_version"] == 1:
+        return status | {"identity": Identity.unrecorded(status["settings"])}
+    return status | {"identity": Identity(**status["identity"])}
+
+
 def _read_run(folder: RunFolder) -> Result:
-    summary = _read_json(folder.path / "summary.json", FORMAT_VERSION) if folder.finished else None
+    summary = folder.results() if folder.finished else None
     if summary:
         steps = ("train", "defense")
         summary |= {f"{s}_seconds": summary["seconds"][s] / summary["rounds"] for s in steps}
-    return Result(folder, identity(folder.settings()), summary)
-
-
-def _read_json(path: Path, newest_format: int) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-        is_newer = content["format_version"] > newest_format
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged: {error!r}") from error
-    if is_newer:
-        raise InputError(f"{path} was written by a newer fedml-filterfl: upgrade to read it")
-    return content
+    return Result(folder, folder.identity(), summary)
 
 
 def group_results(results: Sequence[Result], pooled: Collection[str] = ()) -> list[Group]:
-    """Group runs whose settings agree in all but the seed and the ``pooled`` keys."""
+    """Group runs whose identities agree in all but the seed and the ``pooled`` keys."""
+    pooled = ["data" if key == "data_cache_dir" else key for key in pooled]
     keys = {key for result in results for key in result.settings}
     if unknown := sorted(set(pooled) - keys):
         raise InputError(*(f"no run has the setting '{k}'.{suggest(k, keys)}" for k in unknown))
-    free = {"random_seed", *pooled}
+    free = {*SEED_KEYS, *pooled, *["data_cache_dir"] * ("data" in pooled)}
     members: dict[frozenset[tuple[str, str]], list[Result]] = defaultdict(list)
     seen: dict[frozenset[tuple[str, str]], Result] = {}
     for result in results:
@@ -117,9 +119,26 @@ def group_results(results: Sequence[Result], pooled: Collection[str] = ()) -> li
                 "counting both would understate the spread. Name only one of them."
             )
         members[frozenset(item for item in items if item[0] not in free)].append(result)
-    groups = [Group(dict(settings), runs) for settings, runs in members.items()]
+    names = _names_of_contents(members.values())
+    groups = [
+        Group({key: names.get((key, value), value) for key, value in settings}, runs)
+        for settings, runs in members.items()
+    ]
     order = differing_keys(groups)
     return sorted(groups, key=lambda g: [_natural(g.settings.get(key, "")) for key in order])
+
+
+def _names_of_contents(groups: Iterable[Sequence[Result]]) -> dict[tuple[str, str], str]:
+    """Label each digest with the name of a file that has had that content."""
+    names: dict[tuple[str, str], str] = {}
+    for run, *_ in groups:
+        unnamed = {*(run.identity.contents or {}).items()} - names.keys()
+        settings = run.folder.settings() if unnamed and run.folder.started else {}
+        for key, digest in unnamed:
+            paths = settings.get("data_cache_dir" if key == "data" else key) or []
+            first = [Path(path).name for path in ([paths] if isinstance(paths, str) else paths)][:1]
+            names[key, digest] = " ".join([*first, digest if digest == UNREADABLE else digest[:8]])
+    return names
 
 
 def differing_keys(groups: Sequence[Group]) -> list[str]:
@@ -143,8 +162,14 @@ def differing_keys(groups: Sequence[Group]) -> list[str]:
 def _scope(key: str, settings: Mapping[str, str], defenses: Collection[str]) -> object:
     """Return what two groups must share for ``key`` to be compared between them."""
     if key == "plugin_code":
-        return tuple(settings[name] for name in LEADING_KEYS)
-    if key == "partition_alpha":
+        return "identity" in settings, *(settings[name] for name in LEADING_KEYS)
+    if key == "identity":
+        return None
+    if key == "data":
+        return settings["dataset"], settings.get("image_size"), "identity" in settings
+    if key in ("revision", "data_cache_dir", "plugins") or key.endswith("_revision"):
+        return key in settings
+    if key in ("partition_alpha", "partition_top_up"):
         return settings["partition_method"]
     if key in Settings.model_fields and key not in TUNING_KEYS:
         return key != "attack_type" and key.startswith("attack_") and "attack_target" in settings

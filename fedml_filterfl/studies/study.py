@@ -1,13 +1,11 @@
 """A study file, and the runs that it expands to."""
 
 import csv
-import hashlib
 import itertools
-import json
 import math
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,9 +13,11 @@ from pydantic import BeforeValidator, Field, ValidationError, field_validator, m
 
 from fedml_filterfl.component import Options
 from fedml_filterfl.errors import InputError, suggest, unknown_name
+from fedml_filterfl.runs.folder import RunFolder
+from fedml_filterfl.runs.identity import Identity
 from fedml_filterfl.settings import files
-from fedml_filterfl.settings.config import Config, check_config
-from fedml_filterfl.studies.identity import identity, plugin_code
+from fedml_filterfl.settings.config import Config, check_config, known_keys
+from fedml_filterfl.studies.places import Places
 
 MAX_RUNS = 10_000
 FIGURES = ("ma", "asr", "far", "frr", "defense_seconds")
@@ -28,7 +28,10 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _lower_keys(mapping: dict[Any, Any]) -> dict[str, Any]:
-    return {str(key).strip().lower(): value for key, value in mapping.items()}
+    lowered = {str(key).strip().lower(): value for key, value in mapping.items()}
+    if len(lowered) < len(mapping):
+        raise ValueError("a key stands twice, in different letter case")
+    return lowered
 
 
 Axis = Annotated[list[Any], BeforeValidator(_listed), Field(min_length=1)]
@@ -63,13 +66,24 @@ class Study(Variant):
 class Run:
     """One run of a study, with ``run_dir`` set."""
 
-    name: str
     case: str
     """The values that it takes from the grid, as text."""
     config: Config
+    identity: Identity
     published: Mapping[str, float]
     """The paper's figures for this case, if the study has them."""
     is_pretraining: bool = False
+
+    @property
+    def folder(self) -> RunFolder:
+        """Where it goes."""
+        assert self.config.settings.run_dir is not None
+        return RunFolder(self.config.settings.run_dir)
+
+    @property
+    def name(self) -> str:
+        """Its folder's name."""
+        return self.folder.path.name
 
 
 def study_presets() -> dict[str, Path]:
@@ -93,7 +107,8 @@ def locate_study(name: str) -> Path:
 def expand(path: Path, out: Path, overrides: Mapping[str, Any], small: bool = False) -> list[Run]:
     """Return the study's runs, all checked, with any pretraining run first.
 
-    An override of an axis replaces that axis: by its items if it is a list.
+    An override of an axis replaces that axis: by its items if it is a list. The runs that start
+    from a pretrained model get their lasting names only once that model is there.
     """
     study = _read(path, small)
     grid = study.grid | {k: _listed(v) for k, v in overrides.items() if k in study.grid}
@@ -105,7 +120,7 @@ def expand(path: Path, out: Path, overrides: Mapping[str, Any], small: bool = Fa
     runs, shared = [], {}
     if study.pretrain is not None:
         runs.append(planner.plan({}, files.flatten(study.pretrain)))
-        shared["initial_model"] = str(planner.out / runs[0].name / "model.safetensors")
+        shared["initial_model"] = str(runs[0].folder.path / "model.safetensors")
     problems: list[str] = []
     for combination in itertools.product(*grid.values()):
         case = dict(shared)
@@ -146,10 +161,15 @@ class _Planner:
     """Turns one case of the grid into a checked run."""
 
     def __init__(self, path: Path, out: Path, study: Variant, overrides: Mapping[str, Any]) -> None:
-        self.out = out
+        self._places = Places(out)
         self._folder, self._study, self._overrides = path.parent, study, overrides
         self._bases: dict[str, tuple[Path, dict[str, Any]]] = {}
-        self._published = _read_published(path.with_suffix(".csv"))
+        self._table = path.with_suffix(".csv")
+
+    @cached_property
+    def _published(self) -> list[tuple[dict[str, str], dict[str, float]]]:
+        """Read once a run's plugins are loaded, as their settings may be columns."""
+        return _read_published(self._table)
 
     def plan(self, case: Mapping[str, Any], pretraining: Mapping[str, Any] | None = None) -> Run:
         layers = [files.flatten(self._study.settings), dict(case), dict(self._overrides)]
@@ -161,16 +181,12 @@ class _Planner:
             if "plugins" in layer:
                 folder = Path() if layer is layers[2] else self._folder
         config = check_config(values, folder)
-        settings = identity(files.flatten(config.document())) | plugin_code(config)
-        # The digest keeps runs with different settings apart, whatever the study was called.
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()
         label = config.label if pretraining is None else "pretraining"
-        label = re.sub(r"[^\w+-]", "_", label)
-        name = f"{label}-seed{config.settings.random_seed}-{digest[:8]}"
-        published = next((f for where, f in self._published if _matches(where, settings)), {})
-        where = config.settings.model_copy(update={"run_dir": self.out / name})
+        config, identity = self._places.place(config, label)
+        labels = identity.labels()
+        published = next((f for where, f in self._published if _matches(where, labels)), {})
         text = " ".join(f"{key}={value}" for key, value in case.items() if key != "initial_model")
-        return Run(name, text, replace(config, settings=where), published, pretraining is not None)
+        return Run(text, config, identity, published, pretraining is not None)
 
     def _base(self, name: str) -> tuple[Path, dict[str, Any]]:
         if name not in self._bases:
@@ -187,6 +203,8 @@ def _read_published(path: Path) -> list[tuple[dict[str, str], dict[str, float]]]
     try:
         with path.open(encoding="utf-8-sig", newline="") as file:
             rows = [{k.strip().lower(): v for k, v in r.items() if v} for r in csv.DictReader(file)]
+        if unknown := {key for row in rows for key in row} - {*FIGURES, *known_keys()}:
+            raise ValueError(f"its column '{min(unknown)}' is neither a setting nor a figure")
         return [
             (
                 {key: value for key, value in row.items() if key not in FIGURES},
@@ -194,7 +212,7 @@ def _read_published(path: Path) -> list[tuple[dict[str, str], dict[str, float]]]
             )
             for row in rows
         ]
-    except (ValueError, AttributeError) as error:
+    except (OSError, ValueError, AttributeError, csv.Error) as error:
         raise InputError(f"cannot read the published figures in {path}: {error}") from error
 
 

@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -17,21 +18,21 @@ from filelock import FileLock
 from joblib import cpu_count
 from rich.console import Console
 
-from fedml_filterfl.adapter.installed import require_fedml
+from fedml_filterfl.digests import UNREADABLE
 from fedml_filterfl.errors import InputError
 from fedml_filterfl.faults import interrupt_on_sigterm
-from fedml_filterfl.runs.folder import RunFolder
+from fedml_filterfl.notes import quiet_libraries
+from fedml_filterfl.runs.folder import STATUS_FOLDER, RunFolder
 from fedml_filterfl.runs.progress import percent
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.config import check_config
-from fedml_filterfl.studies.identity import plugin_code
-from fedml_filterfl.studies.results import STATUS_FOLDER, STATUS_FORMAT
+from fedml_filterfl.studies.results import STATUS_FORMAT, read_status
 from fedml_filterfl.studies.study import Run
 
 
 def state(run: Run) -> str:
     """Return ``finished``, ``started`` or ``new``."""
-    folder = _folder(run)
+    folder = run.folder
     return "finished" if folder.finished else "started" if folder.started else "new"
 
 
@@ -40,17 +41,23 @@ def sweep(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:
 
     By default there is one job for each GPU, or without GPUs for each core.
     """
-    require_fedml()
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     on_gpu = any(run.config.settings.using_gpu is not False for run in runs)
     gpus = torch.cuda.device_count() if on_gpu else 0
     jobs = jobs or gpus or cpu_count()
     threads = min(torch.get_num_threads(), max(1, cpu_count() // jobs))
+    _forget_stillborn(runs)
     for run in runs:
         _write_status(run, None)
     waiting = [run for run in runs if state(run) != "finished"]
     done = len(runs) - len(waiting)
     console.print(f"{len(runs)} runs, {done} already finished; up to {jobs} at a time")
+    if earlier := sum(run.identity.contents is None for run in runs):
+        console.print(
+            f"Note: {earlier} of them are from a release before 0.5, and recorded no identity. "
+            "Nothing shows that their data, files or code have changed, but that cannot be ruled "
+            "out: to run them anew, choose another --out."
+        )
     if waiting:
         console.print(f"Each run's progress is in its log, in {_log(waiting[0]).parent}")
 
@@ -61,13 +68,14 @@ def sweep(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:
     failed: list[Run] = []
     try:
         while waiting or active:
-            pretraining = any(run.is_pretraining for run, _ in active.values())
-            if waiting and len(active) < jobs and not pretraining:
+            if waiting and len(active) < jobs:
                 run, slot = waiting.pop(0), min(set(range(jobs)) - active.keys())
                 values = files.flatten(run.config.document())
                 if gpus > 1:
                     values["gpu_id"] = (values["gpu_id"] + slot) % gpus
-                process = context.Process(target=_work, args=(values, _log(run), threads))
+                process = context.Process(
+                    target=_work, args=(values, run.config.derived, _log(run), threads)
+                )
                 process.start()
                 active[slot] = run, process
                 console.print(f"Running {run.name}  {run.case}")
@@ -93,7 +101,7 @@ def sweep(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:
 def _conclude(run: Run, status: int) -> str:
     """Describe how a run ended, and record a failure."""
     if state(run) == "finished":
-        summary = _folder(run).summary()
+        summary = run.folder.summary()
         return f"MA {percent(summary['ma'])}  ASR {percent(summary['asr'])}"
     lines = _log(run).read_text(encoding="utf-8", errors="replace").splitlines()
     cause = lines[-1] if status > 0 and lines else f"killed by signal {-status}"
@@ -101,10 +109,11 @@ def _conclude(run: Run, status: int) -> str:
     return f"FAILED: {cause} (see {_log(run)})"
 
 
-def _work(values: dict[str, Any], log: Path, threads: int) -> None:
+def _work(values: dict[str, Any], derived: tuple[str, ...], log: Path, threads: int) -> None:
     """The whole life of one run's process."""
     from fedml_filterfl.launch import run
 
+    quiet_libraries()
     os.setpgid(0, 0)  # Ctrl-C goes to the sweep alone, which then stops each run once
     with log.open("a") as file:
         os.dup2(file.fileno(), sys.stdout.fileno())
@@ -115,7 +124,7 @@ def _work(values: dict[str, Any], log: Path, threads: int) -> None:
     try:
         # Waits for another shard that is doing the same pretraining, or a run still stopping.
         with FileLock(log.with_suffix(".lock")):
-            run(check_config(values), resume=True)
+            run(replace(check_config(values), derived=derived), resume=True)
     except InputError as error:
         sys.exit(" ".join(str(error).split()))
     except Exception as error:
@@ -132,14 +141,17 @@ def _stop_with_parent() -> None:
 
 def _write_status(run: Run, failure: str | None) -> None:
     """Tell reports that this run belongs in the table, whether or not it finishes."""
+    log = _log(run)
+    path, identity = log.with_suffix(".json"), run.identity
+    if identity.contents is None and path.exists():
+        identity = read_status(path)["identity"]  # it may know the plugins' version
     status = {
         "format_version": STATUS_FORMAT,
-        "settings": files.flatten(run.config.document()) | plugin_code(run.config),
+        "identity": asdict(identity),
         "published": run.published,
         "pretraining": run.is_pretraining,
         "failure": failure,
     }
-    log = _log(run)
     try:
         log.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(log.parent / ".lock"):
@@ -148,10 +160,14 @@ def _write_status(run: Run, failure: str | None) -> None:
         raise InputError(f"cannot write the study's folder: {error}") from error
 
 
-def _folder(run: Run) -> RunFolder:
-    assert run.config.settings.run_dir is not None
-    return RunFolder(run.config.settings.run_dir)
+def _forget_stillborn(runs: Sequence[Run]) -> None:
+    """Drop from reports the runs that never began, and whose identities no run can now have."""
+    for path in _log(runs[0]).parent.glob("*.json") if runs else ():
+        if not RunFolder(path.parents[1] / path.stem).started:
+            contents = read_status(path)["identity"].contents
+            if contents is None or UNREADABLE in contents.values():
+                path.unlink(missing_ok=True)
 
 
 def _log(run: Run) -> Path:
-    return _folder(run).path.parent / STATUS_FOLDER / f"{run.name}.log"
+    return run.folder.path.parent / STATUS_FOLDER / f"{run.name}.log"

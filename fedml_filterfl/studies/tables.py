@@ -10,11 +10,14 @@ from dataclasses import dataclass
 from pylatexenc.latexencode import unicode_to_latex
 
 from fedml_filterfl.runs.cells import as_text
+from fedml_filterfl.runs.summary import still_moving
 from fedml_filterfl.studies.results import Group, differing_keys
 
 TITLES = {
     "ma": "MA",
     "asr": "ASR",
+    "final_ma": "final MA",
+    "final_asr": "final ASR",
     "far": "FAR",
     "frr": "FRR",
     "defense_seconds": "defense s/round",
@@ -151,7 +154,8 @@ def _figure_names(groups: Sequence[Group]) -> list[str]:
     summaries = [result.summary or {} for group in groups for result in group.results]
     found = {k for summary in summaries for k, v in summary.items() if isinstance(v, float)}
     extra = sorted(name for name in found if name.startswith(("asr_", "ma_")))
-    return [name for name in ("ma", "asr", *extra, "far", "frr") if name in found]
+    final = ["final_ma", "final_asr"] * any(map(still_moving, summaries))
+    return [name for name in ("ma", "asr", *final, *extra, "far", "frr") if name in found]
 
 
 def _published(group: Group) -> dict[str, float]:
@@ -172,6 +176,10 @@ def _remarks(group: Group) -> list[str]:
             else [f"Failed: {result.failure}"] * bool(result.failure)
         )
     ]
+    for name in ("far", "frr"):
+        counts = {result.summary.get(name) is None for result in group.results if result.summary}
+        if len(counts) > 1:
+            remarks.append(f"{TITLES[name]} leaves out the seeds that had no such upload to judge.")
     return list(dict.fromkeys(remarks))
 
 

@@ -54,6 +54,8 @@ def test_ctrl_c_ends_the_job(path, tmp_path):
         words = [BIN / "filterfl", "run", file, "--resume"]
         launcher = subprocess.Popen(words, stderr=subprocess.PIPE, text=True)
         eventually(job.hanging)
+        assert len(job.processes()) >= 4  # the command, mpiexec and two ranks
+        assert not [c for process in job.processes() for c in process.net_connections("inet")]
         launcher.send_signal(signal.SIGINT)
         shown = launcher.communicate(timeout=240)[1]
     assert launcher.returncode == 1

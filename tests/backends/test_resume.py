@@ -4,6 +4,8 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from safetensors import safe_open
 
 from fedml_filterfl import InputError, load_config, run
@@ -11,9 +13,8 @@ from fedml_filterfl.faults import RunFailed
 from fedml_filterfl.packing import pack, unpack
 from fedml_filterfl.runs import checkpoint
 from fedml_filterfl.runs.folder import RunFolder, claim_folder
-from fedml_filterfl.runs.resume import check_resumable
 from tests.backends.runs import REMEMBERING, contents, remembering, results, with_fault
-from tests.support import command, tiny_config, tiny_file
+from tests.support import command, invoke, tiny_config, tiny_file
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +40,7 @@ def disk_full_at(size):
 def stop(path, monkeypatch, fault):
     with monkeypatch.context() as patch, pytest.raises(KeyError):
         patch.setenv("FAULT", f"{fault}:raise")
-        run(remembering(path))
+        run(remembering(path), resume=True)
 
 
 @pytest.mark.parametrize("share", [1e-9, 1e9], ids=["one checkpoint", "every round"])
@@ -96,19 +97,19 @@ def test_without_run_dir_the_matching_run_is_found(whole, monkeypatch):
 
 @pytest.mark.parametrize("change", [{"learning_rate": 0.5}, {"comm_round": 4}, {"random_seed": 1}])
 def test_a_changed_config_is_refused(whole, copy, change):
-    with pytest.raises(InputError, match=f"changed config: {next(iter(change))} is"):
+    with pytest.raises(InputError, match=f"cannot resume .*: {next(iter(change))} is"):
         run(remembering(copy, **change), resume=True)
     assert contents(copy) == contents(whole)
 
 
 @pytest.mark.parametrize(
     ("facts", "message"),
-    [({"format_version": 9}, "format version 9"), ({"data": "x"}, "other data"), (None, "cannot")],
+    [({"format_version": 9}, "format version 9"), ({"round": 3}, "damaged"), (None, "damaged")],
 )
 def test_an_unusable_checkpoint_is_refused(copy, facts, message):
     path = copy / checkpoint.NAME
     with safe_open(path, "pt") as file:
-        assert file.metadata()["format_version"] == "1"
+        assert file.metadata()["format_version"] == "2"
     tensors, saved = unpack(path.read_bytes())
     path.write_bytes(pack(tensors, **saved | facts) if facts else path.read_bytes()[:-1])
     before = contents(copy)
@@ -164,7 +165,66 @@ def test_half_a_row_is_never_left_in_a_table(tmp_path):
 
 def test_more_rounds_may_not_change_the_privacy_noise(tmp_path):
     values = {"ldp_epsilon": 8, "model_norm": "group", "run_dir": tmp_path}
-    RunFolder(tmp_path).begin(tiny_config(**values, comm_round=2))
+    run(tiny_config(**values, comm_round=2))
     with pytest.raises(InputError, match=r"ldp_turns is \d+, not 2"):
-        check_resumable(tiny_config(**values, comm_round=9), RunFolder(tmp_path))
-    check_resumable(tiny_config(**values, comm_round=9, ldp_turns=2), RunFolder(tmp_path))
+        run(tiny_config(**values, comm_round=9), resume=True)
+    assert (
+        run(tiny_config(**values, comm_round=3, ldp_turns=2), resume=True).summary()["rounds"] == 3
+    )
+
+
+@given(st.data())
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=200)
+def test_any_damage_to_a_checkpoint_is_noticed(whole, copy, data):
+    content = bytearray((whole / checkpoint.NAME).read_bytes())
+    header = 8 + int.from_bytes(content[:8], "little")
+    place = data.draw(st.integers(0, header) | st.integers(0, len(content) - 1))
+    content[place] ^= data.draw(st.integers(1, 255))
+    (copy / checkpoint.NAME).write_bytes(content)
+    with pytest.raises(InputError, match=checkpoint.NAME):
+        checkpoint.read(RunFolder(copy))
+
+
+def test_another_runs_checkpoint_is_refused(copy):
+    other = run(remembering(None, comm_round=1, random_seed=1))
+    shutil.copy(other.path / checkpoint.NAME, copy)
+    with pytest.raises(InputError, match="another run"):
+        run(remembering(copy, comm_round=6), resume=True)
+
+
+@pytest.mark.parametrize("then", [[], ["comm_round=2"], ["comm_round=3"]])
+def test_an_interrupted_extension_keeps_the_finished_results(whole, tmp_path, monkeypatch, then):
+    path = run(remembering(tmp_path / "run", comm_round=2)).path
+    before = contents(path)
+    stop(path, monkeypatch, "server:5")
+    assert {name: (path / name).read_bytes() for name in before} == before
+    assert invoke("run", path, "--resume", *then).exit_code == 0
+    rounds = int(then[0][-1]) if then else 5
+    assert results(path) == results(run(remembering(None, comm_round=rounds)).path)
+
+
+@pytest.mark.parametrize("name", ["config.yaml", "model.safetensors", "summary.json"])
+def test_an_extension_cut_short_as_it_replaces_the_results_is_completed(whole, monkeypatch, name):
+    path, write = run(remembering("run", comm_round=2)).path, RunFolder.write
+
+    def failing(folder, file, content):
+        if (folder.path, file) == (path, name):
+            raise KeyboardInterrupt
+        write(folder, file, content)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(RunFolder, "write", failing)
+        run(remembering(path), resume=True)
+    assert invoke("run", path, "--resume").exit_code == 0
+    assert results(path) == results(whole)
+    assert contents(path).keys() == contents(whole).keys()
+
+
+def test_a_single_shot_is_extended_only_where_its_round_was_given():
+    path = run(tiny_config(attack_type="model_replacement", comm_round=2, attack_epochs=1)).path
+    refused = invoke("run", path, "--resume", "comm_round=4")
+    assert (refused.exit_code, "set attack_start_round" in refused.stderr) == (2, True)
+    assert invoke("run", path, "--resume", "comm_round=3", "attack_start_round=2").exit_code == 0
+    assert invoke("run", path, "--resume", "comm_round=4").exit_code == 0
+    fresh = {"attack_type": "model_replacement", "attack_start_round": 2, "attack_epochs": 1}
+    assert results(path) == results(run(tiny_config(**fresh, comm_round=4)).path)

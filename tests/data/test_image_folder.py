@@ -191,3 +191,25 @@ def test_limits_are_enforced_before_decoding(root, tmp_path, monkeypatch):
     monkeypatch.setattr(folders, "MAX_IMAGES", 11)
     with pytest.raises(InputError, match="limit of 11 images"):
         load(root)
+
+
+@pytest.mark.parametrize(
+    ("name", "format"), [("", "PNG"), (".dat", "BMP"), (".txt", "PNG"), (".tga", "TGA")]
+)
+def test_an_image_is_read_whatever_its_name(root, name, format):
+    assert (first_image(root, name, Image.fromarray(PICTURE), format=format) == PICTURE).all()
+
+
+def test_what_is_not_read_is_named_but_for_clutter(root):
+    for name in ("loose.png", "a/.hidden.png"):
+        shutil.copy(root / "train/a/0.png", root / "train" / name)
+    for name in ("scan.npy", "notes.txt", "Thumbs.db", ".DS_Store"):
+        (root / "train/b" / name).write_text("no image")
+    (root / "test/c/more").symlink_to("nowhere")
+    [caution] = load(root).cautions
+    assert caution.partition(": ")[2] == (
+        "train/a/.hidden.png, train/b/scan.npy, train/loose.png, test/c/more."
+    )
+    (root / "train/d").symlink_to("nowhere")
+    with pytest.raises(InputError, match="train/d is a broken link"):
+        load(root)

@@ -1,4 +1,5 @@
 import hashlib
+from statistics import fmean
 
 import pytest
 import torch
@@ -55,3 +56,15 @@ def test_the_task_counts_each_clients_labels():
     task = load_task(tiny_config().settings)
     expected = [client.tensors()[1].bincount(minlength=4) for client in task.clients]
     assert torch.equal(task.label_counts, torch.stack(expected))
+
+
+@pytest.mark.parametrize(("images", "clients"), [(1437, 100), (6000, 100), (1437, 20)])
+def test_skew_never_falls_as_alpha_does(images, clients):
+    def classes_each(alpha):
+        labels = LABELS[:images]
+        draws = (partition(labels, clients, alpha, seed) for seed in range(5))
+        return fmean(len(labels[rows].unique()) for shares in draws for rows in shares)
+
+    found = [classes_each(alpha) for alpha in (10, 1, 0.3, 0.1, 0.01, 1e-3, 1e-9)]
+    assert found == sorted(found, reverse=True)
+    assert found[-1] < 1.2

@@ -143,6 +143,15 @@ def test_damaged_gtsrb_labels_are_named(tmp_path, change, message):
         mini.load("gtsrb", tmp_path)
 
 
+def test_gtsrbs_table_is_found_beside_the_test_images_and_named_when_missing(tmp_path):
+    folder = mini.gtsrb(tmp_path)
+    table = (folder / "GT-final_test.csv").move_into(folder / "GTSRB" / "Final_Test")
+    assert mini.agrees(mini.load("gtsrb", tmp_path))
+    table.unlink()
+    with pytest.raises(InputError, match=r"lacks GT-final_test.csv\. "):
+        mini.load("gtsrb", tmp_path)
+
+
 def test_torchvisions_smaller_gtsrb_is_not_used(tmp_path):
     folder = mini.gtsrb(tmp_path) / "GTSRB"
     (folder / "Final_Training" / "Images").rename(folder / "Training")

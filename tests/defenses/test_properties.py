@@ -130,6 +130,18 @@ def test_a_huge_upload_gives_a_finite_model(name):
     judge(build(name), uploads=[huge, *round.uploads[1:]])
 
 
+@pytest.mark.parametrize("name", [*NAMES, "norm_diff_clipping, filterfl, flame"])
+def test_the_recorded_weights_give_the_step(name):
+    _, round = honest_round()
+    verdict = judge(build(name, **QUIET, rlr_threshold=0, rlr_rate=0.5, cclip_radius=0.01))
+    weights = [decision.weight for decision in verdict.decisions]
+    if name in ("median", "trimmed_mean", "slsgd"):
+        assert weights == [None] * 6
+    else:
+        step = round.layout.flatten(verdict.weights) - round.layout.flatten(round.previous)
+        torch.testing.assert_close(torch.tensor(weights).float() @ round.updates, step)
+
+
 def train(name, rounds, interrupt):
     """Play rounds, and with ``interrupt`` pass all state through a file's format after each."""
     task, template = honest_round()

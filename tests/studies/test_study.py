@@ -3,8 +3,16 @@ from pathlib import Path
 import pytest
 
 from fedml_filterfl import InputError
+from fedml_filterfl.data.downloads import downloads
 from fedml_filterfl.studies.study import expand, study_presets
 from tests.support import ROOT, command, invoke
+
+
+@pytest.fixture(autouse=True)
+def _no_downloads():
+    with downloads(allowed=False):
+        yield
+
 
 STUDY = """\
 base: demo

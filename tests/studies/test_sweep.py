@@ -118,14 +118,14 @@ def test_the_latex_table_compiles(report):
 
 def copy_run(swept, name, old="", new=""):
     [source] = swept[0].glob("*-ideal-seed1-*")
-    config = shutil.copytree(source, Path(name)) / "config.yaml"
-    assert old in config.read_text()
-    config.write_text(config.read_text().replace(old, new))
+    identity = shutil.copytree(source, Path(name)) / "identity.json"
+    assert old in identity.read_text()
+    identity.write_text(identity.read_text().replace(old, new))
     return Path(name)
 
 
 def test_runs_whose_settings_differ_are_never_averaged(swept):
-    other = copy_run(swept, "other", "  epochs: 1", "  epochs: 9")
+    other = copy_run(swept, "other", '"epochs": 1', '"epochs": 9')
     results = find_results([other, *swept[0].glob("*-ideal-seed0-*")])
     groups = group_results(results)
     assert ([len(group.results) for group in groups], differing_keys(groups)) == (
@@ -136,7 +136,7 @@ def test_runs_whose_settings_differ_are_never_averaged(swept):
 
 
 def test_a_difference_is_shown_even_where_the_defense_differs_too(swept):
-    other = copy_run(swept, "other", "attack_poison_rate: 0.3", "attack_poison_rate: 0.1")
+    other = copy_run(swept, "other", '_poison_rate": 0.3', '_poison_rate": 0.1')
     groups = group_results(find_results([other, *swept[0].glob("*-fedavg-*")]))
     assert differing_keys(groups) == ["defense_type", "attack_poison_rate"]
 
