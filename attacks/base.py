@@ -12,10 +12,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from fedml_filterfl.component import Component, Options
+from fedml_filterfl.core.component import Component, Options
 from fedml_filterfl.data.base import Batch, ClientData, Shape
+from fedml_filterfl.learning.training import LocalRound, Recipe, fit
 from fedml_filterfl.settings.attack import SameAs
-from fedml_filterfl.training import Recipe, Turn, fit
 
 Stamp = Callable[[Tensor], Tensor]
 Poison = Callable[[Tensor, Tensor], Batch]
@@ -50,8 +50,8 @@ class Goal:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttackTurn(Turn):
-    """An attacker's turn. ``recipe`` is the attackers' own."""
+class AttackRound(LocalRound):
+    """An attacker's local round. ``recipe`` is the attackers' own."""
 
     honest: Recipe
     """How this client would have trained."""
@@ -60,7 +60,7 @@ class AttackTurn(Turn):
 
 
 class Quota:
-    """Counts off a share of a turn's images, batch by batch.
+    """Counts off a share of a local round's images, batch by batch.
 
     Fractions carry over to the next batch, so the rate holds however small the batches are, and
     the first image always counts.
@@ -109,14 +109,14 @@ class Trigger(Part):
         """Return what ``client`` stamps while it trains."""
         return self.stamp
 
-    def poisoner(self, turn: Turn) -> Poison:
-        """Return what stamps and relabels the batches of one turn.
+    def poisoner(self, local: LocalRound) -> Poison:
+        """Return what stamps and relabels the batches of one local round.
 
         Where a full batch has 16 poisoned images or more, the count is rounded down, as in the
         FilterFL authors' code. Below that, rounding would distort the rate, so it is a quota.
         """
-        rate, stamp = self.goal.poison_rate, self.training_stamp(turn.client)
-        quota = Quota(rate) if rate * turn.recipe.batch_size < _ROUND_DOWN_FROM else None
+        rate, stamp = self.goal.poison_rate, self.training_stamp(local.client)
+        quota = Quota(rate) if rate * local.recipe.batch_size < _ROUND_DOWN_FROM else None
 
         def poison(images: Tensor, labels: Tensor) -> Batch:
             size = len(labels)
@@ -137,11 +137,11 @@ class Trigger(Part):
         """Return how many attackers the trigger takes. ``goal.attackers`` get roles in turn."""
         return 1
 
-    def search(self, turn: Turn, first: bool) -> None:
+    def search(self, local: LocalRound, first: bool) -> None:
         """Improve the trigger with one attacker's data, before any attacker of the round trains.
 
         It runs in the server's process, for each of the round's attackers; ``first`` marks the
-        first. ``turn.model`` is a scratch copy of the global model. The result travels through
+        first. ``local.model`` is a scratch copy of the global model. The result travels through
         :meth:`state_dict`, so replace its tensors and never change them in place.
         """
 
@@ -156,13 +156,13 @@ class TrainingRule(Part):
 
     is_rule = True
 
-    def train(self, turn: AttackTurn, trigger: Trigger) -> None:
-        """Train ``turn.model``. Remember things only in ``turn.memory``."""
-        fit(turn, prepare=trigger.poisoner(turn))
+    def train(self, local: AttackRound, trigger: Trigger) -> None:
+        """Train ``local.model``. Remember things only in ``local.memory``."""
+        fit(local, prepare=trigger.poisoner(local))
 
-    def scale(self, turn: AttackTurn) -> float:
+    def scale(self, local: AttackRound) -> float:
         """Return what to multiply the trained update by."""
-        return turn.scale
+        return local.scale
 
 
 class Untargeted(Trigger, TrainingRule):

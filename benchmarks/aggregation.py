@@ -16,12 +16,12 @@ from pathlib import Path
 import hdbscan  # noqa: F401  (its import is no part of FLAME's cost)
 import torch
 
+from fedml_filterfl.core.registry import DEFENSES, MODELS
+from fedml_filterfl.core.updates import Layout, snapshot
 from fedml_filterfl.data.base import Share
 from fedml_filterfl.defenses.base import FedAvg, Round, Setup
-from fedml_filterfl.registry import DEFENSES, MODELS
+from fedml_filterfl.learning.training import Recipe
 from fedml_filterfl.settings import Settings
-from fedml_filterfl.training import Recipe
-from fedml_filterfl.updates import Layout, snapshot
 
 RULES = (
     *("none", "krum", "median", "trimmed_mean", "rlr", "norm_diff_clipping", "weak_dp", "flame"),

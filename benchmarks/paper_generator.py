@@ -10,12 +10,13 @@ import sys
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from fedml_filterfl import Round, load_config, seeds
-from fedml_filterfl.client import Assignment
-from fedml_filterfl.defenses.filterfl_paper import FilterFLPaper
-from fedml_filterfl.experiment import Experiment
-from fedml_filterfl.task import load_task
-from fedml_filterfl.updates import Layout, snapshot, weighted_mean
+from fedml_filterfl import Round, load_config
+from fedml_filterfl.core import seeds
+from fedml_filterfl.core.updates import Layout, snapshot, weighted_mean
+from fedml_filterfl.defenses.filterfl.paper import FilterFLPaper
+from fedml_filterfl.learning.task import load_task
+from fedml_filterfl.rounds.client import Assignment
+from fedml_filterfl.rounds.experiment import Experiment
 
 ROUNDS, SCORED, ATTACKERS = 16, range(2, 17, 2), 2
 GRID = [

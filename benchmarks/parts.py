@@ -2,8 +2,8 @@
 
     python benchmarks/parts.py PRESET [key=value ...] [--skip NAME]...
 
-An attack is one attacker's search and turn. A defense is its work in the second round, on the
-server and on the clients. The costly defenses have the budgets of the ``defenses_mnist`` study.
+An attack is one attacker's search and local round. A defense is its work in the second round, on
+the server and on the clients. The costly defenses have the budgets of the ``defenses_mnist`` study.
 """
 
 import argparse
@@ -15,15 +15,15 @@ from functools import partial
 import torch
 
 from fedml_filterfl import InputError, load_config
-from fedml_filterfl.client import Assignment, Upload
+from fedml_filterfl.core.registry import ATTACKS, DEFENSES
+from fedml_filterfl.core.updates import Layout, snapshot, weighted_mean
 from fedml_filterfl.defenses.base import Defense, Round
-from fedml_filterfl.experiment import Experiment
-from fedml_filterfl.registry import ATTACKS, DEFENSES
+from fedml_filterfl.learning.task import load_task
+from fedml_filterfl.rounds.client import Assignment, Upload
+from fedml_filterfl.rounds.experiment import Experiment
 from fedml_filterfl.runs.checkpoint import Checkpoint, Checkpoints
 from fedml_filterfl.settings.files import read_yaml
 from fedml_filterfl.studies.study import study_presets
-from fedml_filterfl.task import load_task
-from fedml_filterfl.updates import Layout, snapshot, weighted_mean
 
 
 def timed(title: str, work: Callable[[], object], less: float = 0) -> float:
@@ -83,7 +83,7 @@ def main() -> None:
 
     train(snapshot(task.model))
     previous = weighted_mean(uploads, [1] * 10)
-    honest = timed("10 honest turns", partial(train, previous))
+    honest = timed("10 honest local rounds", partial(train, previous))
     with (
         tempfile.TemporaryDirectory() as scratch,
         Experiment.build(config(run_dir=scratch, comm_round=1), task).serve() as (server, folder),

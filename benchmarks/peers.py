@@ -21,7 +21,7 @@ import torch
 from safetensors.torch import save_file
 
 from fedml_filterfl import load_config
-from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.rounds.experiment import Experiment
 
 HERE = Path(__file__).parent
 # name: its script, and what to install for it; None runs it in this environment.

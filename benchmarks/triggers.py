@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from safetensors.torch import load_file
 
 from fedml_filterfl import load_config
-from fedml_filterfl.defenses.probe import picture
-from fedml_filterfl.experiment import Experiment
-from fedml_filterfl.packing import unpack
-from fedml_filterfl.updates import unnest
+from fedml_filterfl.core.serialisation import unpack
+from fedml_filterfl.core.updates import unnest
+from fedml_filterfl.defenses.filterfl.probe import picture
+from fedml_filterfl.rounds.experiment import Experiment
 
 ROWS = ("generated sample", "true trigger", "recovered trigger")
 

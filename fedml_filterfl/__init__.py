@@ -9,26 +9,21 @@ if TYPE_CHECKING:
 
 __version__ = "0.5.0"
 
-_HOMES = {
-    "register": "adapter.script",
-    "run": "launch",
-    "load_config": "settings.config",
-    "Filter": "library",
-    "InputError": "errors",
-    "Options": "component",
-    "register_attack": "registry",
-    "register_dataset": "registry",
-    "register_defense": "registry",
-    "register_model": "registry",
-    "Decision": "defenses.base",
-    "Defense": "defenses.base",
-    "Round": "defenses.base",
-    "Verdict": "defenses.base",
-    "Setup": "defenses.base",
-    "TrainingRule": "attacks.base",
-    "Trigger": "attacks.base",
-    "ImageData": "data.base",
+_MODULES = {
+    "adapter.launch": ["run"],
+    "adapter.script": ["register"],
+    "attacks.base": ["AttackRound", "Goal", "TrainingRule", "Trigger", "Untargeted"],
+    "core.component": ["Options"],
+    "core.errors": ["InputError", "RunFailed"],
+    "core.registry": ["register_attack", "register_dataset", "register_defense", "register_model"],
+    "data.base": ["ImageData"],
+    "defenses.base": ["Decision", "Defense", "Round", "Setup", "Verdict"],
+    "defenses.filterfl.library": ["Filter"],
+    "learning.training": ["LocalRound", "Recipe", "fit"],
+    "settings.attack": ["SameAs"],
+    "settings.config": ["load_config"],
 }
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
 __all__ = list(_HOMES)
 
 

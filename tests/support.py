@@ -7,14 +7,14 @@ from pathlib import Path
 import torch
 from click.testing import CliRunner
 
-from fedml_filterfl.cli import main
-from fedml_filterfl.client import Assignment
+from fedml_filterfl.commands.main import main
+from fedml_filterfl.core.updates import Layout, snapshot
 from fedml_filterfl.defenses.base import Round
-from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.learning.task import load_task
+from fedml_filterfl.rounds.client import Assignment
+from fedml_filterfl.rounds.experiment import Experiment
 from fedml_filterfl.settings.config import check_config
 from fedml_filterfl.settings.files import dump_yaml
-from fedml_filterfl.task import load_task
-from fedml_filterfl.updates import Layout, snapshot
 
 ROOT = Path(__file__).parents[1]
 BIN = Path(sys.executable).parent

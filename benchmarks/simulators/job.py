@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 from torchvision.transforms.functional import to_pil_image
 
+from fedml_filterfl.core.updates import unnest
+from fedml_filterfl.learning.task import build_network
 from fedml_filterfl.settings import Settings
-from fedml_filterfl.task import build_network
-from fedml_filterfl.updates import unnest
 
 FOLDER = Path(os.environ["JOB"])
 JOB = json.loads((FOLDER / "job.json").read_text())

@@ -11,7 +11,7 @@ from fedml_filterfl.cluster.mnn_files import MnnFormat  # isort: skip (it loads 
 from fedml.cross_device.server_mnn.fedml_aggregator import FedMLAggregator
 from fedml.cross_device.server_mnn.fedml_server_manager import FedMLServerManager
 
-from fedml_filterfl.adapter.devices import TURN, run_devices
+from fedml_filterfl.adapter.devices import ORDERS, run_devices
 from fedml_filterfl.adapter.patches import silence, start_fedml
 from fedml_filterfl.adapter.plugins import Aggregator
 from fedml_filterfl.adapter.remote import MODEL, Farewell, ServerLink, Slots
@@ -19,10 +19,11 @@ from fedml_filterfl.adapter.security import slots_taken
 from fedml_filterfl.cluster import services
 from fedml_filterfl.cluster.addresses import LOOPBACK
 from fedml_filterfl.cluster.children import Children
-from fedml_filterfl.cluster.dispatch import Dispatch, pack_orders
+from fedml_filterfl.cluster.dispatch import Dispatch
+from fedml_filterfl.cluster.packing import pack_orders
 from fedml_filterfl.cluster.placement import local_workers
 from fedml_filterfl.cluster.watch import Watch
-from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.rounds.experiment import Experiment
 from fedml_filterfl.runs.folder import RunFolder
 
 
@@ -55,7 +56,7 @@ class _Server(Farewell, ServerLink, FedMLServerManager):
         super().process_online_status(client_status, msg_params)
 
     def handle_message_receive_model_from_client(self, msg_params: Any) -> None:
-        msg_params.add_params(MODEL, (msg_params.get(MODEL), msg_params.get(TURN)))
+        msg_params.add_params(MODEL, (msg_params.get(MODEL), msg_params.get(ORDERS)))
         super().handle_message_receive_model_from_client(msg_params)
 
     def send_message(self, message: Any) -> None:
@@ -63,8 +64,8 @@ class _Server(Farewell, ServerLink, FedMLServerManager):
         self._key = message.get(message.MSG_ARG_KEY_MODEL_PARAMS_KEY)
 
     def _add_orders(self, message: Any) -> None:
-        turns = self.dispatch.turns(message.get_receiver_id())
-        message.add_params(TURN, base64.b64encode(pack_orders(turns, {})).decode())
+        assignments = self.dispatch.orders(message.get_receiver_id())
+        message.add_params(ORDERS, base64.b64encode(pack_orders(assignments, {})).decode())
         if not message.get(message.MSG_ARG_KEY_MODEL_PARAMS_URL):  # the round's first message
             self.aggregator.files.write(Path(message.get(MODEL)), self.dispatch.server.weights)
             if self._key:

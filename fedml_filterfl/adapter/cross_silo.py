@@ -14,7 +14,7 @@ from fedml_filterfl.adapter.plugins import Aggregator
 from fedml_filterfl.adapter.remote import Farewell, RemoteTrainer, ServerLink, Slots, WorkerLink
 from fedml_filterfl.adapter.security import slots_taken
 from fedml_filterfl.cluster.dispatch import Dispatch, check_same, introduction
-from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.rounds.experiment import Experiment
 
 IDENTITY = "filterfl_identity"
 

@@ -18,16 +18,16 @@ from fedml_filterfl.adapter.plugins import Trainer
 from fedml_filterfl.adapter.remote import CAUSE, FAILED, MODEL, describe
 from fedml_filterfl.adapter.security import slots_taken
 from fedml_filterfl.cluster.addresses import LOOPBACK
-from fedml_filterfl.cluster.dispatch import pack_uploads, unpack_orders
 from fedml_filterfl.cluster.mnn_files import MnnFormat
+from fedml_filterfl.cluster.packing import pack_uploads, unpack_orders
 from fedml_filterfl.cluster.placement import place_worker
 from fedml_filterfl.cluster.services import KEEPALIVE, USER, Access, Store
-from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.core.updates import Weights
+from fedml_filterfl.rounds.experiment import Experiment
 from fedml_filterfl.settings.config import Config
-from fedml_filterfl.updates import Weights
 
-TURN = "filterfl_turn"
-"""The key of what an MNN file cannot hold: the turn, and the client's memory."""
+ORDERS = "filterfl_orders"
+"""The key of what an MNN file cannot hold: the local round, and the client's memory."""
 
 
 class Devices:
@@ -80,14 +80,16 @@ class Devices:
         if self._global[0] != message[MODEL]:
             self._store.download_model_file(message[MODEL], self._file)
             self._global = message[MODEL], self._format.read(self._file)
-        [turn], _ = unpack_orders(base64.b64decode(message[TURN]))
+        [assignment], _ = unpack_orders(base64.b64decode(message[ORDERS]))
         self._trainer.set_model_params(self._global[1])
-        self._trainer.train(turn, self._device, self._args)
+        self._trainer.train(assignment, self._device, self._args)
         upload, key = self._trainer.uploads.pop(), f"device_{rank}"
         self._format.write(self._file, upload.weights)
         self._store.upload_model_file(key, self._file)
-        rest = base64.b64encode(pack_uploads(turn.round, [replace(upload, weights={})])).decode()
-        return {MODEL: key, "num_samples": upload.samples, TURN: rest}
+        rest = base64.b64encode(
+            pack_uploads(assignment.round, [replace(upload, weights={})])
+        ).decode()
+        return {MODEL: key, "num_samples": upload.samples, ORDERS: rest}
 
     def _send(self, rank: int, kind: int, fields: dict[str, Any]) -> None:
         payload = json.dumps({"msg_type": kind, "sender": rank, "receiver": 0} | fields)

@@ -18,8 +18,8 @@ from fedml_filterfl.cluster.children import Children, require_module
 from fedml_filterfl.cluster.dispatch import Dispatch, check_capacity
 from fedml_filterfl.cluster.placement import local_workers, place_worker
 from fedml_filterfl.cluster.watch import Watch, listening, wait_until
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.rounds.experiment import Experiment
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.settings import Settings
 from fedml_filterfl.settings.config import Config

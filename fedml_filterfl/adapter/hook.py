@@ -40,7 +40,7 @@ def _run() -> None:
     from pkgutil import resolve_name
 
     del sys.modules["fedml.cli.cli"]
-    resolve_name("fedml_filterfl.cli:main")()
+    resolve_name("fedml_filterfl.commands.main:main")()
 
 
 class _Finder:

@@ -8,8 +8,8 @@ from contextlib import redirect_stdout
 from fedml.model import model_hub as hub
 from torch import Tensor, nn
 
+from fedml_filterfl.core.errors import InputError, unknown_name
 from fedml_filterfl.data.base import Shape
-from fedml_filterfl.errors import InputError, unknown_name
 from fedml_filterfl.settings import Settings
 
 

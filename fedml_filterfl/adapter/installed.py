@@ -5,7 +5,7 @@ import sys
 from importlib.metadata import distributions
 from importlib.util import find_spec
 
-from fedml_filterfl.errors import InputError
+from fedml_filterfl.core.errors import InputError
 
 FEDML_VERSION = "0.9.6"
 

@@ -14,11 +14,10 @@ from fedml_filterfl.adapter.patches import start_fedml
 from fedml_filterfl.cluster.dispatch import Dispatch, check_capacity, check_same, introduction
 from fedml_filterfl.cluster.placement import place_worker
 from fedml_filterfl.cluster.watch import Watch, wait_until
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.experiment import Experiment
-from fedml_filterfl.faults import RunFailed
-from fedml_filterfl.inputs import Identifier
+from fedml_filterfl.core.errors import InputError, RunFailed
+from fedml_filterfl.rounds.experiment import Experiment
 from fedml_filterfl.runs.folder import RunFolder
+from fedml_filterfl.runs.inputs import Identifier
 from fedml_filterfl.runs.resume import prepare
 from fedml_filterfl.settings.config import Config
 

@@ -12,7 +12,7 @@ from fedml_filterfl.adapter.plugins import Aggregator
 from fedml_filterfl.adapter.remote import RemoteTrainer, ServerLink, Slots, WorkerLink
 from fedml_filterfl.adapter.security import slots_taken
 from fedml_filterfl.cluster.dispatch import Dispatch
-from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.rounds.experiment import Experiment
 
 
 class _Aggregator(Slots, FedAVGAggregator):

@@ -1,6 +1,7 @@
 """Every change that we make to FedML's start-up. See also ``transport_patches``."""
 
 import argparse
+import os
 import sys
 from typing import Any
 
@@ -23,6 +24,7 @@ def start_fedml(settings: Settings, rank: int = 0, workers: int = 0) -> argparse
     """Start FedML for a run of ours, and return its ``args``. It writes nothing under ``~``."""
     go_offline()
     fedml.load_env = _nothing  # creates ~/.fedml/.../.env and lays it over the environment
+    fedml.set_env_kv = os.environ.__setitem__  # writes to that file too
     fedml.FedMLRunner.log_runner_result = staticmethod(_nothing)  # leaves a file for each process
     fedml.mlops.stop_sys_perf = _nothing  # stops a reporter that we never start
     silence(fedml.init)

@@ -5,11 +5,11 @@ from typing import Any
 
 from fedml.core import ClientTrainer, FedMLAttacker, ServerAggregator
 
-from fedml_filterfl.attacks.adversary import Adversary
-from fedml_filterfl.client import Assignment, Upload, Worker
-from fedml_filterfl.server import Server
-from fedml_filterfl.task import Task
-from fedml_filterfl.updates import Weights
+from fedml_filterfl.attacks.adversary.coalition import Adversary
+from fedml_filterfl.core.updates import Weights
+from fedml_filterfl.learning.task import Task
+from fedml_filterfl.rounds.client import Assignment, Upload, Worker
+from fedml_filterfl.rounds.server import Server
 
 
 class Trainer(ClientTrainer):

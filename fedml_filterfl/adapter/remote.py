@@ -1,8 +1,8 @@
 """What the engines with several processes share.
 
 To FedML's managers a worker is one client, and the "model" that they send it is its share of the
-round's turns. FedML's aggregators have a slot for each sampled client, so the defender still gets
-each upload alone.
+round's clients. FedML's aggregators have a slot for each sampled client, so the defender still
+gets each upload alone.
 """
 
 from collections.abc import Iterator
@@ -15,8 +15,9 @@ from fedml.core.distributed.fedml_comm_manager import FedMLCommManager
 
 from fedml_filterfl.adapter.plugins import Trainer
 from fedml_filterfl.adapter.transport_patches import fix_transport
-from fedml_filterfl.cluster.dispatch import Dispatch, pack_orders, pack_uploads, unpack_orders
-from fedml_filterfl.faults import RunFailed
+from fedml_filterfl.cluster.dispatch import Dispatch
+from fedml_filterfl.cluster.packing import pack_orders, pack_uploads, unpack_orders
+from fedml_filterfl.core.errors import RunFailed
 
 MODEL = Message.MSG_ARG_KEY_MODEL_PARAMS
 ROUNDS, CAUSE = "filterfl_rounds", "filterfl_cause"
@@ -32,7 +33,7 @@ class RemoteTrainer(Trainer):
         self._orders = model_parameters
 
     def train(self, train_data: Any, device: Any, args: Any) -> None:
-        """Play each turn from the global model."""
+        """Play each local round from the global model."""
         assignments, weights = unpack_orders(self._orders)
         for assignment in assignments:
             super().set_model_params(weights)
@@ -121,8 +122,8 @@ class ServerLink(Link):
         super().send_message(message)
 
     def _add_orders(self, message: Message) -> None:
-        turns = self.dispatch.turns(message.get_receiver_id())
-        message.add_params(MODEL, pack_orders(turns, self.dispatch.server.weights))
+        assignments = self.dispatch.orders(message.get_receiver_id())
+        message.add_params(MODEL, pack_orders(assignments, self.dispatch.server.weights))
 
 
 class Farewell:

@@ -21,18 +21,19 @@ from fedml_filterfl.adapter.plugins import Aggregator, Trainer
 from fedml_filterfl.adapter.script_data import script_task
 from fedml_filterfl.adapter.security import take_slots
 from fedml_filterfl.adapter.standalone import run_standalone
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import DEFENSES
+from fedml_filterfl.learning.training import LocalRound
 from fedml_filterfl.models.weights import renamed
-from fedml_filterfl.registry import DEFENSES
+from fedml_filterfl.rounds.experiment import Experiment
 from fedml_filterfl.runs.folder import check_vacant
+from fedml_filterfl.runs.terminal import show_results
 from fedml_filterfl.settings import Settings, fedml_keys
 from fedml_filterfl.settings.backend import CommArgs
-from fedml_filterfl.settings.config import Config, check_config, known_keys
+from fedml_filterfl.settings.config import Config, check_config
 from fedml_filterfl.settings.data import DataArgs, ModelArgs
 from fedml_filterfl.settings.defense import AMBIGUOUS_KEYS, FEDML_KEYS
-from fedml_filterfl.terminal import show_results
-from fedml_filterfl.training import Turn
+from fedml_filterfl.settings.keys import known_keys
 
 SWITCHES = frozenset({"enable_attack", "enable_defense"})
 SCRIPT_KEYS = {
@@ -105,18 +106,18 @@ class ScriptRun:
         self._model.load_state_dict(renamed(final, self._model.state_dict()))
         show_results([folder])
 
-    def _train(self, turn: Turn) -> None:
+    def _train(self, local: LocalRound) -> None:
         trainer, args, device = self._trainer, self._args, self._experiment.task.device
-        loader = self._loaders[turn.client]
-        args.round_idx = turn.round - 1
-        trainer.set_id(turn.client)
-        trainer.update_dataset(loader, self._tests.get(turn.client), self._sizes[turn.client])
-        received = renamed(turn.received, self._model.state_dict())
+        loader = self._loaders[local.client]
+        args.round_idx = local.round - 1
+        trainer.set_id(local.client)
+        trainer.update_dataset(loader, self._tests.get(local.client), self._sizes[local.client])
+        received = renamed(local.received, self._model.state_dict())
         trainer.set_model_params({name: t.clone() for name, t in received.items()})
         trainer.on_before_local_training(loader, device, args)
         trainer.train(loader, device, args)
         trainer.on_after_local_training(loader, device, args)
-        turn.model.load_state_dict(renamed(trainer.get_model_params(), turn.received))
+        local.model.load_state_dict(renamed(trainer.get_model_params(), local.received))
 
 
 def _is_wanted(values: Mapping[str, Any]) -> bool:

@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedml_filterfl import seeds
+from fedml_filterfl.core import seeds
+from fedml_filterfl.core.digests import digest
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.data.base import Batch, Shape
 from fedml_filterfl.data.loading import Origin
-from fedml_filterfl.digests import digest
-from fedml_filterfl.errors import InputError
+from fedml_filterfl.learning.task import Task
 from fedml_filterfl.models.base import fastest_layout, own_copy, take_pixels
 from fedml_filterfl.models.weights import load_weights
 from fedml_filterfl.settings import Settings
-from fedml_filterfl.task import Task
 
 RANGE_BATCHES = 100
 """Training batches whose extremes, channel by channel, are taken for black and white."""

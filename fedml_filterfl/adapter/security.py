@@ -12,11 +12,11 @@ from typing import Any
 
 from fedml.core import FedMLAttacker, FedMLDefender
 
-from fedml_filterfl.attacks.adversary import Adversary
-from fedml_filterfl.client import Upload
-from fedml_filterfl.registry import ATTACKS, DEFENSES
-from fedml_filterfl.server import Server
-from fedml_filterfl.updates import Weights
+from fedml_filterfl.attacks.adversary.coalition import Adversary
+from fedml_filterfl.core.registry import ATTACKS, DEFENSES
+from fedml_filterfl.core.updates import Weights
+from fedml_filterfl.rounds.client import Upload
+from fedml_filterfl.rounds.server import Server
 
 FedMLUploads = list[tuple[int, Weights]]
 """FedML's form of a round: sample counts and weights, with no client ids."""
@@ -35,7 +35,7 @@ class Defender(FedMLDefender):
         if self.server:
             self.is_enabled = True  # with no defense too: uploads are still screened and recorded
             self.defense_type = name if getattr(args, "enable_defense", True) else None
-        elif not all(part.strip() in {*DEFENSES.entries(), "none"} for part in name.split(",")):
+        elif not all(part.strip() in {*DEFENSES.names(), "none"} for part in name.split(",")):
             super().init(args)
 
     def defend(
@@ -88,7 +88,7 @@ class Attacker(FedMLAttacker):
     def init(self, args: Any) -> None:
         """FedML calls this again and again, with every trainer and aggregator that it builds."""
         name = str(getattr(args, "attack_type", "")).strip().lower()
-        if self.adversary or name in ATTACKS.entries():
+        if self.adversary or name in ATTACKS.names():
             # FedML's own stages stay off, also for a name that it shares with us.
             self.is_enabled = False
         else:

@@ -15,29 +15,29 @@ from fedml.simulation.sp.fedavg import FedAvgAPI
 from fedml_filterfl.adapter.patches import start_fedml
 from fedml_filterfl.adapter.plugins import Aggregator, Trainer, fedml_dataset
 from fedml_filterfl.adapter.security import FedMLUploads, slots_taken
-from fedml_filterfl.attacks.adversary import Adversary
-from fedml_filterfl.client import Assignment, Upload
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.experiment import Experiment
+from fedml_filterfl.attacks.adversary.coalition import Adversary
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.updates import Weights
+from fedml_filterfl.learning.task import Task
+from fedml_filterfl.learning.training import LocalRound, fit
+from fedml_filterfl.rounds.client import Assignment, Upload
+from fedml_filterfl.rounds.client_pool import ClientPool
+from fedml_filterfl.rounds.experiment import Experiment
+from fedml_filterfl.rounds.server import Server
 from fedml_filterfl.runs.folder import RunFolder
-from fedml_filterfl.server import Server
-from fedml_filterfl.task import Task
-from fedml_filterfl.team import Team
-from fedml_filterfl.training import Turn, fit
-from fedml_filterfl.updates import Weights
 
 
-class TeamTrainer(Trainer):
+class PoolTrainer(Trainer):
     """FedML asks for one client after another; its first request plays the whole round."""
 
-    def __init__(self, team: Team, server: Server, args: Any) -> None:
-        super().__init__(team.leader, args)
-        self._team, self._server = team, server
+    def __init__(self, pool: ClientPool, server: Server, args: Any) -> None:
+        super().__init__(pool.leader, args)
+        self._pool, self._server = pool, server
         self._played: dict[int, Upload] = {}
 
     def _play(self, assignment: Assignment, adversary: Adversary | None) -> Upload:
         if not self._played:
-            uploads = self._team.play(self._server.assignments, self._weights, adversary)
+            uploads = self._pool.play(self._server.assignments, self._weights, adversary)
             self._played = {upload.client: upload for upload in uploads}
         return self._played.pop(assignment.client)
 
@@ -94,13 +94,13 @@ class StandaloneEngine(FedAvgAPI):
 def run_standalone(
     experiment: Experiment,
     args: Any = None,
-    train_honestly: Callable[[Turn], None] = fit,
+    train_honestly: Callable[[LocalRound], None] = fit,
     aggregator: ServerAggregator | None = None,
 ) -> RunFolder:
     """Run every round. A user's own script passes its ``args``, training and aggregator."""
     args, task = args or start_fedml(experiment.config.settings), experiment.task
     with experiment.serve() as (server, folder), slots_taken(server, experiment.adversary):
-        trainer = TeamTrainer(Team(experiment, train_honestly), server, args)
+        trainer = PoolTrainer(ClientPool(experiment, train_honestly), server, args)
         aggregator = aggregator or Aggregator(server, task, args)
         engine = StandaloneEngine(args, task, server, trainer, aggregator)
         FedMLRunner(args, task.device, None, task.model, algorithm_flow=engine).run()

@@ -12,7 +12,7 @@ from typing import Any
 
 from fedml.core.distributed.communication.message import Message
 
-from fedml_filterfl.faults import RunFailed
+from fedml_filterfl.core.errors import RunFailed
 
 
 def fix_transport(backend: str, transport: Any) -> None:

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
-from fedml_filterfl.errors import InputError
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.settings.files import MAX_BYTES
 
 LOOPBACK = "127.0.0.1"

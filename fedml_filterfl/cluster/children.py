@@ -16,9 +16,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.faults import RunFailed
-from fedml_filterfl.notes import quiet_libraries
+from fedml_filterfl.core.errors import InputError, RunFailed
+from fedml_filterfl.core.notes import quiet_libraries
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.config import Config, check_config
 
@@ -138,6 +137,6 @@ def require_module(name: str, extra: str) -> None:
 
 
 def _signal(process: subprocess.Popen[bytes], number: int) -> None:
-    if process.poll() is None:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, number)
+    """Signal its whole group: a launcher that has ended may have left its ranks behind."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, number)

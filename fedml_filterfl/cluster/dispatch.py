@@ -1,7 +1,7 @@
-"""Sharing a round's turns among workers, and what is sent each way.
+"""Sharing out a round's clients among workers.
 
 A worker keeps nothing between rounds: a client's memory and the attackers' state travel with the
-turn, so any worker can play any client.
+assignment, so any worker can play any client.
 """
 
 import math
@@ -10,15 +10,14 @@ from dataclasses import asdict
 from typing import Any
 
 from fedml_filterfl import __version__
-from fedml_filterfl.client import Assignment, Upload
 from fedml_filterfl.cluster.watch import Watch
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.experiment import Experiment
-from fedml_filterfl.faults import RunFailed
-from fedml_filterfl.packing import pack, unpack
+from fedml_filterfl.core.errors import InputError, RunFailed
+from fedml_filterfl.core.serialisation import unpack
+from fedml_filterfl.core.updates import Weights, unnest
+from fedml_filterfl.rounds.client import Assignment, Upload
+from fedml_filterfl.rounds.experiment import Experiment
+from fedml_filterfl.rounds.server import Server
 from fedml_filterfl.runs.identity import Identity
-from fedml_filterfl.server import Server
-from fedml_filterfl.updates import State, Weights, nest, unnest
 
 
 def share_out(costs: Sequence[float], workers: int) -> list[list[int]]:
@@ -31,39 +30,8 @@ def share_out(costs: Sequence[float], workers: int) -> list[list[int]]:
     return shares
 
 
-def pack_orders(assignments: Sequence[Assignment], weights: Weights) -> bytes:
-    """Serialise one worker's turns."""
-    tensors = nest("model", weights)
-    for turn in assignments:
-        tensors |= nest(f"memory/{turn.client}", turn.memory)
-        tensors |= nest("coalition", turn.coalition or {})  # the same for all of a round
-    return pack(tensors, turns=[[t.round, t.client, t.coalition is not None] for t in assignments])
-
-
-def unpack_orders(content: bytes) -> tuple[list[Assignment], Weights]:
-    """Undo :func:`pack_orders`."""
-    tensors, facts = unpack(content)
-    coalition = unnest("coalition", tensors)
-    assignments = [
-        Assignment(
-            round, client, unnest(f"memory/{client}", tensors), coalition if attack else None
-        )
-        for round, client, attack in facts["turns"]
-    ]
-    return assignments, unnest("model", tensors)
-
-
-def pack_uploads(round: int, uploads: Sequence[Upload]) -> bytes:
-    """Serialise one worker's answers, each on its own."""
-    tensors: State = {}
-    for upload in uploads:
-        tensors |= nest(f"model/{upload.client}", upload.weights)
-        tensors |= nest(f"memory/{upload.client}", upload.memory)
-    return pack(tensors, round=round)
-
-
 class Dispatch:
-    """The server's record of who plays which turn, and of who has yet to answer."""
+    """The server's record of who plays which client, and of who has yet to answer."""
 
     def __init__(
         self, experiment: Experiment, server: Server, watch: Watch, workers: int, noun: str
@@ -83,12 +51,12 @@ class Dispatch:
         """Whether the last round is closed."""
         return self.server.finished and not self._shares
 
-    def turns(self, rank: int) -> list[Assignment]:
-        """Return a worker's turns, opening the next round if none is open."""
+    def orders(self, rank: int) -> list[Assignment]:
+        """Return a worker's assignments, opening the next round if none is open."""
         if not self._shares:
             self.server.open_round()
             self._shares = share_out(
-                list(map(self._cost, self.server.assignments)), len(self.ranks)
+                list(map(self.experiment.workload, self.server.assignments)), len(self.ranks)
             )
             self.uploads = {}
             self._await_all()
@@ -133,11 +101,6 @@ class Dispatch:
             lambda: ", ".join(f"{self.noun} {rank}" for rank in sorted(self._silent)),
         )
 
-    def _cost(self, turn: Assignment) -> int:
-        settings = self.experiment.config.settings
-        epochs = settings.epochs if turn.coalition is None else settings.attack_epochs
-        return epochs * len(self.experiment.task.clients[turn.client])
-
 
 def introduction(experiment: Experiment) -> dict[str, Any]:
     """Return what a worker tells the server of itself, in plain values."""
@@ -159,10 +122,10 @@ def check_capacity(experiment: Experiment, workers: int, limit: int) -> None:
     clients = experiment.config.settings.client_num_per_round
     if workers > clients:
         raise InputError(f"{workers} workers are more than client_num_per_round ({clients})")
-    turns = math.ceil(clients / workers)
-    size = turns * sum(tensor.nbytes for tensor in experiment.task.model.state_dict().values())
+    most = math.ceil(clients / workers)
+    size = most * sum(tensor.nbytes for tensor in experiment.task.model.state_dict().values())
     if size > limit:
         raise InputError(
-            f"a worker's {turns} uploads come to {size >> 20} MiB, and this backend carries "
+            f"a worker's {most} uploads come to {size >> 20} MiB, and this backend carries "
             f"{limit >> 20} MiB at once: use more workers"
         )

@@ -17,10 +17,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional as F
 
+from fedml_filterfl.core.errors import InputError, RunFailed
+from fedml_filterfl.core.updates import Weights
 from fedml_filterfl.data.base import Shape
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.faults import RunFailed
-from fedml_filterfl.updates import Weights
 
 
 @contextmanager

@@ -2,15 +2,14 @@
 
 import json
 import os
-import sys
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from fedml_filterfl.cluster.children import Children, describe_status, find_program
 from fedml_filterfl.cluster.placement import local_workers
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.faults import RunFailed, interrupt_on_sigterm
-from fedml_filterfl.notes import Note
+from fedml_filterfl.core.errors import InputError, RunFailed
+from fedml_filterfl.core.notes import Note
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.settings.config import Config
 
@@ -26,8 +25,11 @@ def is_rank() -> bool:
     return bool(launched) or os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
 
 
-def run_ranks(config: Config, resume: bool) -> RunFolder:
-    """Run a server and its workers under ``mpiexec``, and wait for them."""
+def run_ranks(be_rank: Callable[..., None], config: Config, resume: bool) -> RunFolder:
+    """Run a server and its workers under ``mpiexec``, and wait for them.
+
+    Each calls ``be_rank``. The server leaves a note of its folder, or of bad input.
+    """
     mpiexec = find_program("mpiexec", "pip install 'fedml-filterfl[mpi]', or load your MPI module")
     ranks = local_workers(config.settings) + 1
     # MPICH's usual launcher listens on every interface. This one talks to its ranks through pipes.
@@ -53,23 +55,10 @@ def run_ranks(config: Config, resume: bool) -> RunFolder:
     if "problems" in outcome:
         raise InputError(*outcome["problems"])
     folder = RunFolder(Path(outcome["folder"])) if "folder" in outcome else None
-    if status or not (folder and folder.finished):
+    if status or not (folder and outcome.get("done")):
         # With status 1, the ranks have had the time to give the cause and the advice themselves.
         advice = f". {folder.advice()}" if folder and status != 1 else ""
-        raise RunFailed(f"the MPI job {describe_status(status)}{advice}")
+        raise RunFailed(
+            f"the MPI job {describe_status(status) if status else 'lost a rank'}{advice}"
+        )
     return folder
-
-
-def be_rank(config: Config, resume: bool, note: str) -> None:
-    """Be one of those ranks. The server leaves a note of its folder, or of bad input."""
-    from fedml_filterfl.adapter.mpi import run_rank
-
-    def write(**outcome: object) -> None:
-        Path(note).write_text(json.dumps(outcome))
-
-    interrupt_on_sigterm()
-    try:
-        run_rank(config, resume, started=lambda folder: write(folder=str(folder.path)))
-    except InputError as error:
-        write(problems=error.problems)
-        sys.exit(2)

@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from fedml_filterfl.hardware import gpu_count, training_device
+from fedml_filterfl.core.devices import gpu_count, training_device
 from fedml_filterfl.settings import Settings
 from fedml_filterfl.settings.config import Config
 
@@ -14,7 +14,7 @@ MOST_BY_DEFAULT = 8
 
 def local_workers(settings: Settings) -> int:
     """Return how many workers to start on this machine."""
-    on_gpu = training_device(settings).type == "cuda"
+    on_gpu = training_device(settings.using_gpu, settings.gpu_id).type == "cuda"
     processors = gpu_count() if on_gpu else min(os.process_cpu_count() or 1, MOST_BY_DEFAULT)
     return min(settings.worker_num or processors, settings.client_num_per_round)
 
@@ -28,6 +28,6 @@ def place_worker(config: Config, index: int, neighbours: int) -> Config:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // neighbours))
     changes: dict[str, object] = {"initial_model": None, "defense_device": "cpu"}
-    if training_device(settings).type == "cuda":
+    if training_device(settings.using_gpu, settings.gpu_id).type == "cuda":
         changes |= {"gpu_id": (settings.gpu_id + index) % gpu_count(), "defense_device": "cuda"}
     return config.updated(**changes)

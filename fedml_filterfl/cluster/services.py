@@ -12,7 +12,7 @@ from typing import Any
 from fedml_filterfl.cluster.addresses import LOOPBACK, free_ports
 from fedml_filterfl.cluster.children import Children, find_program
 from fedml_filterfl.cluster.watch import listening, wait_until
-from fedml_filterfl.faults import RunFailed
+from fedml_filterfl.core.errors import RunFailed
 
 USER = BUCKET = "filterfl"
 KEEPALIVE = 65535

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from fedml_filterfl.faults import RunFailed
+from fedml_filterfl.core.errors import RunFailed
 
 GRACE = 10.0
 """Seconds that the main thread gets to stop in good order."""

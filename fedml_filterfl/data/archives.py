@@ -11,10 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.data.base import MAX_BYTES
 from fedml_filterfl.data.cache import Tensors, cache_folder, cached
 from fedml_filterfl.data.downloads import may_download
-from fedml_filterfl.errors import InputError
 
 
 @dataclass(frozen=True)

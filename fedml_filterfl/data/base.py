@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedml_filterfl.errors import InputError
+from fedml_filterfl.core.errors import InputError
 
 Batch = tuple[Tensor, Tensor]
 Shape = tuple[int, int, int]

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.data.base import Batch
-from fedml_filterfl.errors import InputError
 
 MAX_BYTES = 512 << 20
 ARRAY_NAMES = {"_reconstruct", "_frombuffer", "ndarray", "dtype"}

@@ -14,8 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.notes import Note
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.notes import Note
 
 VARIABLE = "FILTERFL_CACHE_DIR"
 FORMAT = 1

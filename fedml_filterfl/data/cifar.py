@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import register_dataset
 from fedml_filterfl.data.archives import Source, read_archives
 from fedml_filterfl.data.augment import Crop
 from fedml_filterfl.data.base import ImageData
 from fedml_filterfl.data.batches import read_batch
 from fedml_filterfl.data.cache import Tensors
 from fedml_filterfl.data.folders import Listing, list_splits
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.registry import register_dataset
 from fedml_filterfl.settings import Settings
 
 ADDRESS = "https://www.cs.toronto.edu/~kriz/"

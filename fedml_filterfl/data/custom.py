@@ -12,10 +12,10 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from fedml_filterfl import seeds
+from fedml_filterfl.core import seeds
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.data.base import Batch, ImageData, check_size, resize
 from fedml_filterfl.data.images import as_rgb
-from fedml_filterfl.errors import InputError
 
 
 def as_image_data(returned: Any, name: str, side: int | None) -> ImageData:

@@ -3,8 +3,8 @@
 import torch
 from torch.nn import functional as F
 
+from fedml_filterfl.core.registry import register_dataset
 from fedml_filterfl.data.base import ImageData
-from fedml_filterfl.registry import register_dataset
 from fedml_filterfl.settings import Settings
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.data.archives import Source, read_archives
 from fedml_filterfl.data.base import MAX_IMAGES
 from fedml_filterfl.data.cache import Tensors, cached
 from fedml_filterfl.data.images import is_image, read_images, usual_size
-from fedml_filterfl.errors import InputError
 
 SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),

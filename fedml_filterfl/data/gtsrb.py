@@ -6,6 +6,8 @@ Training uses the final archive of 39,209 images. torchvision downloads a smalle
 import csv
 from pathlib import Path
 
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import register_dataset
 from fedml_filterfl.data.archives import Source
 from fedml_filterfl.data.augment import Crop
 from fedml_filterfl.data.base import ImageData
@@ -17,8 +19,6 @@ from fedml_filterfl.data.folders import (
     load_listed,
     read_lines,
 )
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.registry import register_dataset
 from fedml_filterfl.settings import Settings
 
 CLASSES = 43
@@ -50,7 +50,9 @@ def gtsrb(settings: Settings) -> ImageData:
 def _list(root: Path) -> Listing | None:
     folders = (root / "gtsrb" / "GTSRB", root / "GTSRB", root / "gtsrb", root)
     places = [f / part for f in folders for part in ("", "Final_Test", "Final_Test/Images")]
-    places += [place / "GTSRB_Final_Test_GT" for place in folders]
+    places += [root.parent] * (root.name == "GTSRB") + [
+        place / "GTSRB_Final_Test_GT" for place in folders
+    ]
     parts = {
         name: next(filter(Path.exists, (folder / name for folder in where)), None)
         for name, where in (

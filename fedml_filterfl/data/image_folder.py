@@ -2,10 +2,10 @@
 
 import torch
 
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import register_dataset
 from fedml_filterfl.data.base import ImageData
 from fedml_filterfl.data.folders import list_splits
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.registry import register_dataset
 from fedml_filterfl.settings import Settings
 
 

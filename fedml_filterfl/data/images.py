@@ -10,8 +10,8 @@ import torch
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.data.base import MAX_SIDE, check_size
-from fedml_filterfl.errors import InputError
 
 FORMATS = (
     "JPEG",

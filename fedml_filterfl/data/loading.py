@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from fedml_filterfl import seeds
+from fedml_filterfl.core import seeds
+from fedml_filterfl.core.digests import UNREADABLE, digest
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import DATASETS, call_registered
 from fedml_filterfl.data.augment import AUGMENTATIONS
 from fedml_filterfl.data.base import ImageData
 from fedml_filterfl.data.custom import as_image_data
-from fedml_filterfl.digests import UNREADABLE, digest
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.registry import DATASETS, call_registered
 from fedml_filterfl.settings import Settings
 from fedml_filterfl.settings.data import DataArgs
 

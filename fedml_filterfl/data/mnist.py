@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedml_filterfl import seeds
+from fedml_filterfl.core import seeds
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import register_dataset
 from fedml_filterfl.data.archives import Source
 from fedml_filterfl.data.base import Batch, ImageData
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.registry import register_dataset
 from fedml_filterfl.settings import Settings
 
 FILES = (

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedml_filterfl.errors import InputError
+from fedml_filterfl.core.errors import InputError
 
 MIN_SAMPLES = 10
 

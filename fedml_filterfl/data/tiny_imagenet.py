@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import register_dataset
 from fedml_filterfl.data.archives import Source
 from fedml_filterfl.data.augment import Crop
 from fedml_filterfl.data.base import ImageData
@@ -13,8 +15,6 @@ from fedml_filterfl.data.folders import (
     load_listed,
     read_lines,
 )
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.registry import register_dataset
 from fedml_filterfl.settings import Settings
 
 SOURCE = Source(

@@ -10,10 +10,10 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.registry import register_defense
 from fedml_filterfl.defenses.base import Defense, Round, Verdict, decide
-from fedml_filterfl.defenses.geometry import ROUNDING, by_coordinate, clipping, median, ratio
-from fedml_filterfl.registry import register_defense
+from fedml_filterfl.defenses.common.geometry import ROUNDING, by_coordinate, clipping, median, ratio
 
 
 def sign_agreement(round: Round, share: float) -> Tensor:

@@ -11,17 +11,15 @@ from typing import Any, ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from fedml_filterfl.component import Component
+from fedml_filterfl.core.component import Component
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import is_ours
+from fedml_filterfl.core.screening import SCREENED
+from fedml_filterfl.core.updates import Layout, Weights, to_device, weighted_mean
 from fedml_filterfl.data.base import ClientData, Shape
-from fedml_filterfl.defenses.geometry import Geometry
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.models.base import stateless
-from fedml_filterfl.registry import is_ours
-from fedml_filterfl.screening import SCREENED
-from fedml_filterfl.training import Recipe, Turn, fit
-from fedml_filterfl.updates import Layout, Weights, to_device, weighted_mean
-
-Network = Callable[[Tensor], Tensor]
+from fedml_filterfl.defenses.common.geometry import Geometry
+from fedml_filterfl.learning.training import LocalRound, Recipe, fit
+from fedml_filterfl.models.base import Network, stateless
 
 
 @dataclass(frozen=True)
@@ -272,9 +270,9 @@ class Defense(Component):
         """Return the model to send out in ``round``. Updates are measured from it."""
         return weights
 
-    def train_client(self, turn: Turn, train: Callable[[Turn], None] = fit) -> None:
-        """Train an honest client. This runs on the client: keep state in ``turn.memory`` only."""
-        train(turn)
+    def train_client(self, local: LocalRound, train: Callable[[LocalRound], None] = fit) -> None:
+        """Train an honest client. This runs on the client: keep state in ``local.memory`` only."""
+        train(local)
 
     def deployed(self, model: nn.Module) -> nn.Module:
         """Return the global model as it is tested. NaN logits refuse an image: a miss."""

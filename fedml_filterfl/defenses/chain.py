@@ -7,7 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.registry import is_ours
+from fedml_filterfl.core.updates import State, Weights, nest_all, unnest
 from fedml_filterfl.defenses.base import (
     Decision,
     Defense,
@@ -18,9 +20,7 @@ from fedml_filterfl.defenses.base import (
     rescaled,
     verdict_of,
 )
-from fedml_filterfl.registry import is_ours
-from fedml_filterfl.training import Turn, fit
-from fedml_filterfl.updates import State, Weights, nest, unnest
+from fedml_filterfl.learning.training import LocalRound, fit
 
 
 class Chain(Defense):
@@ -67,11 +67,11 @@ class Chain(Defense):
             weights = link.before_broadcast(weights, round, generator)
         return weights
 
-    def train_client(self, turn: Turn, train: Callable[[Turn], None] = fit) -> None:
+    def train_client(self, local: LocalRound, train: Callable[[LocalRound], None] = fit) -> None:
         """Let each defense wrap the training of those after it."""
         for link in reversed(list(self.links.values())):
             train = partial(link.train_client, train=train)
-        train(turn)
+        train(local)
 
     def deployed(self, model: nn.Module) -> nn.Module:
         """Let each defense wrap the model in turn."""
@@ -91,10 +91,8 @@ class Chain(Defense):
 
     def state_dict(self) -> State:
         """Return each defense's state under its name."""
-        state: State = {"dropped": self._dropped} if self._dropped else {}
-        for name, link in self.links.items():
-            state |= nest(name, link.state_dict())
-        return state
+        state = nest_all({name: link.state_dict() for name, link in self.links.items()})
+        return state | ({"dropped": self._dropped} if self._dropped else {})
 
     def load_state_dict(self, state: State) -> None:
         """Give each defense its state."""

@@ -9,11 +9,11 @@ from itertools import repeat
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.registry import register_defense
+from fedml_filterfl.core.updates import Layout, Weights
 from fedml_filterfl.defenses.base import FedAvg, Round, Verdict, rescaled
-from fedml_filterfl.defenses.geometry import add_noise, clipping
-from fedml_filterfl.registry import register_defense
-from fedml_filterfl.updates import Layout, Weights
+from fedml_filterfl.defenses.common.geometry import add_noise, clipping
 
 
 @register_defense("crfl")

@@ -11,11 +11,12 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.devices import images_per_pass
+from fedml_filterfl.core.registry import register_defense
 from fedml_filterfl.defenses.base import Defense, Round, Setup, Verdict, decide
-from fedml_filterfl.defenses.clustering import cluster
-from fedml_filterfl.defenses.geometry import clipping, cosine_distances, median, ratio
-from fedml_filterfl.registry import register_defense
+from fedml_filterfl.defenses.common.clustering import cluster
+from fedml_filterfl.defenses.common.geometry import clipping, cosine_distances, median, ratio
 
 NOISE_SETS = 3
 
@@ -95,7 +96,7 @@ class DeepSight(Defense):
         """Return the DDifs: each upload's mean probabilities relative to the previous model's."""
         setup, count = self.setup, self.settings.samples
         networks = [setup.network(weights) for weights in (round.previous, *round.uploads)]
-        total, size = torch.zeros(()), 1024 if setup.device.type == "cuda" else 128
+        total, size = torch.zeros(()), images_per_pass(setup.device)
         for start in range(0, count, size):
             noise = torch.rand(min(size, count - start), *setup.shape, generator=round.generator)
             noise = noise.to(setup.device)

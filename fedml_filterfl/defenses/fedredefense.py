@@ -20,13 +20,13 @@ import torch
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.registry import register_defense
+from fedml_filterfl.core.updates import State, Weights, nest, to_device, trainable, unnest
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict
-from fedml_filterfl.defenses.geometry import median
+from fedml_filterfl.defenses.common.geometry import median
 from fedml_filterfl.models.base import denormalise, stateless
-from fedml_filterfl.registry import register_defense
 from fedml_filterfl.settings.types import AnyCase
-from fedml_filterfl.updates import State, Weights, nest, to_device, trainable, unnest
 
 INNER_STEPS, TRIAL_STEP = 5, 0.01
 LEARNED = ("images", "labels", "step")

@@ -10,11 +10,11 @@ from typing import Annotated, Literal
 import torch
 from pydantic import NonNegativeFloat
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.registry import register_defense
 from fedml_filterfl.defenses.base import Defense, Round, Verdict, decide
-from fedml_filterfl.defenses.clustering import cluster
-from fedml_filterfl.defenses.geometry import add_noise, clipping, cosine_distances, median
-from fedml_filterfl.registry import register_defense
+from fedml_filterfl.defenses.common.clustering import cluster
+from fedml_filterfl.defenses.common.geometry import add_noise, clipping, cosine_distances, median
 from fedml_filterfl.settings.types import AnyCase
 
 

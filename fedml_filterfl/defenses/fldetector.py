@@ -20,11 +20,11 @@ import torch
 from pydantic import NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.registry import register_defense
+from fedml_filterfl.core.updates import State, nest_all, to_device, unnest
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict
-from fedml_filterfl.defenses.geometry import ratio
-from fedml_filterfl.registry import register_defense
-from fedml_filterfl.updates import State, nest, to_device, unnest
+from fedml_filterfl.defenses.common.geometry import ratio
 
 REFERENCE_SAMPLES, BLOCK = 10, 1 << 14
 
@@ -108,8 +108,7 @@ class FLDetector(Defense):
 
     def state_dict(self) -> State:
         """Return the history. It holds a vector for each client, and two for each recent round."""
-        parts = (nest(name, part) for name, part in self._parts.items())
-        return {key: tensor for part in parts for key, tensor in part.items()}
+        return nest_all(self._parts)
 
     def load_state_dict(self, state: State) -> None:
         """Restore the history, which stays on the CPU."""

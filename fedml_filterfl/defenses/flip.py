@@ -17,14 +17,14 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.registry import register_defense
+from fedml_filterfl.core.updates import nest, unnest
 from fedml_filterfl.data.base import Batch
 from fedml_filterfl.defenses.base import FedAvg, Setup
-from fedml_filterfl.defenses.inversion import invert, mask_sizes, stamp
+from fedml_filterfl.defenses.common.inversion import invert, mask_sizes, stamp
+from fedml_filterfl.learning.training import LocalRound, fit
 from fedml_filterfl.models.base import first_order
-from fedml_filterfl.registry import register_defense
-from fedml_filterfl.training import Turn, fit
-from fedml_filterfl.updates import nest, unnest
 
 RANDOM_CHOICE, CACHED_PAIRS, IMAGES_PER_PASS = 0.3, 90, 256
 Pair = tuple[int, int]
@@ -35,7 +35,7 @@ class FlipSettings(Options):
     """FLIP's budgets and thresholds."""
 
     warmup_steps: PositiveInt = 600
-    """Inversion steps for each class, in a client's first turn."""
+    """Inversion steps for each class, in a client's first local round."""
     samples: PositiveInt = 5
     """Images of each class in the warm-up. Later, a source class needs more in its batch."""
     steps: PositiveInt = 200
@@ -53,14 +53,14 @@ class FlipSettings(Options):
 
 
 class Hardening:
-    """A client's data for one turn, with inverted triggers stamped on each batch as it is drawn."""
+    """A client's data for one round, with inverted triggers stamped on each batch drawn."""
 
-    def __init__(self, turn: Turn, settings: FlipSettings, setup: Setup) -> None:
-        self._turn, self._settings, self._setup = turn, settings, setup
+    def __init__(self, local: LocalRound, settings: FlipSettings, setup: Setup) -> None:
+        self._turn, self._settings, self._setup = local, settings, setup
         self._warmup: list[int] = []
         self._pairs: list[Pair] = []
         self._sizes: dict[Pair, float] = {}
-        self.state = {name: tensor.clone() for name, tensor in unnest("flip", turn.memory).items()}
+        self.state = {name: tensor.clone() for name, tensor in unnest("flip", local.memory).items()}
         if not self.state:
             self._warm_up()
 
@@ -242,11 +242,11 @@ class FLIP(FedAvg):
             )
         return cautions
 
-    def train_client(self, turn: Turn, train: Callable[[Turn], None] = fit) -> None:
+    def train_client(self, local: LocalRound, train: Callable[[LocalRound], None] = fit) -> None:
         """Train as usual, on batches with inverted triggers."""
-        data = Hardening(turn, self.settings, self.setup)
-        train(replace(turn, data=data))
-        turn.memory.update(nest("flip", data.state))
+        data = Hardening(local, self.settings, self.setup)
+        train(replace(local, data=data))
+        local.memory.update(nest("flip", data.state))
 
     def deployed(self, model: nn.Module) -> nn.Module:
         """Refuse unconfident predictions."""

@@ -14,13 +14,13 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.registry import register_defense
+from fedml_filterfl.core.updates import Weights, snapshot, to_device
 from fedml_filterfl.data.base import Batch, ClientData
 from fedml_filterfl.defenses.base import Defense, Round, Verdict, decide
-from fedml_filterfl.defenses.geometry import cosines, ratio
-from fedml_filterfl.registry import register_defense
-from fedml_filterfl.training import Turn, fit
-from fedml_filterfl.updates import Weights, snapshot, to_device
+from fedml_filterfl.defenses.common.geometry import cosines, ratio
+from fedml_filterfl.learning.training import LocalRound, fit
 
 
 def trust_factors(gram: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,5 +79,7 @@ class FLTrust(Defense):
         data = _Repeated(setup.clean_data, self.settings.steps or usual)
         setup.model.load_state_dict(round.previous)
         recipe = replace(recipe, epochs=1)
-        fit(Turn(round.number, -1, setup.model, round.previous, data, recipe, round.generator))
+        fit(
+            LocalRound(round.number, -1, setup.model, round.previous, data, recipe, round.generator)
+        )
         return to_device(snapshot(setup.model), round.device)

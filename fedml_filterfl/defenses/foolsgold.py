@@ -8,11 +8,11 @@ are compared. By design it does not catch an attacker who is alone in a round.
 import torch
 from torch import Tensor
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.registry import register_defense
+from fedml_filterfl.core.updates import State
 from fedml_filterfl.defenses.base import Defense, Round, Setup, Verdict, decide
-from fedml_filterfl.defenses.geometry import cosines, ratio
-from fedml_filterfl.registry import register_defense
-from fedml_filterfl.updates import State
+from fedml_filterfl.defenses.common.geometry import cosines, ratio
 
 
 def learning_rates(histories: Tensor) -> tuple[Tensor, Tensor]:

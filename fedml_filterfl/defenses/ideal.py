@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from fedml_filterfl.core.registry import register_defense
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Verdict
-from fedml_filterfl.registry import register_defense
 
 
 @register_defense("ideal")

@@ -12,15 +12,15 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import register_defense
+from fedml_filterfl.core.updates import State, Weights, first_names, snapshot, trainable
 from fedml_filterfl.data.base import Shape, Share, as_pixels, check_size
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.evaluation import predict
+from fedml_filterfl.learning.evaluation import predict
 from fedml_filterfl.models.base import first_order
-from fedml_filterfl.registry import register_defense
 from fedml_filterfl.settings.types import UserPath
-from fedml_filterfl.updates import State, Weights, first_names, snapshot, trainable
 
 BATCH_SIZE, MILESTONES = 64, (10, 20, 30, 160)
 

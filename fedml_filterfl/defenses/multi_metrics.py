@@ -10,10 +10,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.nn import functional as F
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.registry import register_defense
 from fedml_filterfl.defenses.base import Defense, Round, Verdict, decide
-from fedml_filterfl.defenses.geometry import blocks, cosine_distances, lowest, ratio
-from fedml_filterfl.registry import register_defense
+from fedml_filterfl.defenses.common.geometry import blocks, cosine_distances, lowest, ratio
 
 
 def features(round: Round) -> Tensor:

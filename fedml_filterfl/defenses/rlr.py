@@ -12,11 +12,11 @@ import torch
 from pydantic import NonNegativeInt, PositiveFloat
 from torch import Tensor
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import register_defense
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Setup, Verdict, rescaled
-from fedml_filterfl.defenses.geometry import by_coordinate
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.registry import register_defense
+from fedml_filterfl.defenses.common.geometry import by_coordinate
 
 
 def robust_step(updates: Tensor, portions: Tensor, threshold: int) -> Tensor:

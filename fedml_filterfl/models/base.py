@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.updates import Weights, trainable
 from fedml_filterfl.data.base import Shape
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.updates import Weights, trainable
+
+Network = Callable[[Tensor], Tensor]
 
 
 def own_copy(model: Any, name: str) -> nn.Module:
@@ -161,3 +163,14 @@ def check_training(model: nn.Module, shape: Shape, classes: int, name: str) -> N
             f"model '{name}' returns {tuple(logits.shape)} for 2 images; the data set has "
             f"{classes} classes, so it must return (2, {classes})"
         )
+
+
+def frozen(model: nn.Module, weights: Weights) -> Network:
+    """Return a new network like ``model``, in eval mode, on the tensors of ``weights``."""
+    stand_ins = {}
+    for name, own in model.state_dict(keep_vars=True).items():
+        given = weights[name].detach()
+        if (given.device, given.stride()) != (own.device, own.stride()):
+            given = torch.empty_like(own).copy_(given)
+        stand_ins[id(own)] = nn.Parameter(given, False) if isinstance(own, nn.Parameter) else given
+    return first_order(copy.deepcopy(model, stand_ins).eval())

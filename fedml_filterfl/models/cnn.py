@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedml_filterfl.core.registry import register_model
 from fedml_filterfl.data.base import Shape
-from fedml_filterfl.registry import register_model
 from fedml_filterfl.settings import Settings
 
 
@@ -42,7 +42,7 @@ class CNN(nn.Sequential):
         # Tracing, as for an MNN file, passes a proxy for ``fused``, which has no truth value.
         if fused is not True or not images.is_cpu or torch.is_autocast_enabled("cpu"):
             return super().forward(images)
-        from fedml_filterfl.pooled import convolve_and_pool
+        from fedml_filterfl.models.pooled import convolve_and_pool
 
         layers: list[Any] = list(self)
         features = convolve_and_pool(convolve_and_pool(images, layers[0]), layers[3])

@@ -6,7 +6,7 @@ import psutil
 import torch
 from torch import nn
 
-from fedml_filterfl.errors import InputError
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.settings import Settings
 
 WORKING_COPIES = 8

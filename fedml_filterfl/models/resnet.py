@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fedml_filterfl.core.registry import register_model
 from fedml_filterfl.data.base import Shape
-from fedml_filterfl.registry import register_model
 from fedml_filterfl.settings import Settings
 
 

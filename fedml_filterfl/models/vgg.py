@@ -4,8 +4,8 @@ from collections import OrderedDict
 
 from torch import nn
 
+from fedml_filterfl.core.registry import register_model
 from fedml_filterfl.data.base import Shape
-from fedml_filterfl.registry import register_model
 from fedml_filterfl.settings import Settings
 
 STAGES = ((1, 1), (2, 2), (4, 4, 4), (8, 8, 8), (8, 8, 8))

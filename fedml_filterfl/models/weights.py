@@ -11,9 +11,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.screening import find_fault
-from fedml_filterfl.updates import Weights, first_names
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.screening import find_fault
+from fedml_filterfl.core.updates import Weights, first_names
 
 _WRAPPER = re.compile(r"(?<![^.])(module|_orig_mod)\.")
 _PYTORCH_FILE = (b"PK\x03\x04", b"\x80\x02\x8a\n")

@@ -8,10 +8,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from xxhash import xxh3_64
 
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.packing import pack, unpack
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.serialisation import pack, unpack
+from fedml_filterfl.core.updates import State
 from fedml_filterfl.runs.folder import RunFolder
-from fedml_filterfl.updates import State
 
 NAME = "checkpoint.safetensors"
 FORMAT_VERSION = 2

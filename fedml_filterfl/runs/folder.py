@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock, Timeout
 
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.faults import RunFailed
+from fedml_filterfl.core.errors import InputError, RunFailed
 from fedml_filterfl.runs.identity import Identity
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.files import IDENTITY, LOCK

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from fedml_filterfl.digests import digest
+from fedml_filterfl.core.digests import digest
 from fedml_filterfl.settings import Settings, files
 from fedml_filterfl.settings.backend import PLACEMENT_KEYS
 from fedml_filterfl.settings.config import Config

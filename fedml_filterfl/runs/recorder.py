@@ -16,6 +16,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from fedml_filterfl import __version__
+from fedml_filterfl.core.updates import State, Weights, nest, unnest
 from fedml_filterfl.defenses.base import Decision
 from fedml_filterfl.runs.cells import as_text
 from fedml_filterfl.runs.checkpoint import Checkpoint, Checkpoints
@@ -25,7 +26,6 @@ from fedml_filterfl.runs.progress import RoundBar
 from fedml_filterfl.runs.summary import cautions_on, measure
 from fedml_filterfl.runs.tracking import tracking
 from fedml_filterfl.settings.config import Config
-from fedml_filterfl.updates import State, Weights, nest, unnest
 
 STEPS = ("train", "defense", "evaluate")
 TABLES = ("metrics.csv", "decisions.csv")

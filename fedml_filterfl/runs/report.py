@@ -21,7 +21,7 @@ MAX_PICTURES = 30
 def render_page(template: str, **values: Any) -> str:
     """Fill one of the page templates. Every value is escaped."""
     environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("fedml_filterfl", "runs"),
+        loader=jinja2.PackageLoader("fedml_filterfl", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
@@ -33,7 +33,7 @@ def render_report(folder: RunFolder, summary: Mapping[str, Any]) -> str:
     """Return the page of a run, from the files in its folder."""
     metrics, decisions = folder.table("metrics"), folder.table("decisions")
     return render_page(
-        "report.html",
+        "runs/report.html",
         summary=summary,
         settings=folder.settings(),
         config=(folder.path / "config.yaml").read_text(encoding="utf-8"),

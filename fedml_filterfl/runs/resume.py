@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from fedml_filterfl.errors import InputError
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.runs import extension
 from fedml_filterfl.runs.folder import DEFAULT_PARENT, RunFolder, check_vacant
 from fedml_filterfl.runs.identity import Identity

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from fedml_filterfl.screening import SCREENED
+from fedml_filterfl.core.screening import SCREENED
 
 if TYPE_CHECKING:
     import pandas as pd

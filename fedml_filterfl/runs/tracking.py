@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedml_filterfl.errors import InputError
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.settings import files
 
 if TYPE_CHECKING:

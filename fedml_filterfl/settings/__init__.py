@@ -1,6 +1,6 @@
 """The settings of a run, under FedML's section names and, where it has them, FedML's keys."""
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
 from fedml_filterfl.settings.attack import AttackArgs
 from fedml_filterfl.settings.backend import CommArgs, DeviceArgs, TrackingArgs
 from fedml_filterfl.settings.data import DataArgs, ModelArgs

@@ -11,7 +11,7 @@ from pydantic import (
     field_validator,
 )
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
 from fedml_filterfl.settings.types import AnyCase, Fraction, Name, Several
 
 
@@ -46,7 +46,7 @@ class AttackArgs(Options):
     attack_learning_rate: PositiveFloat = 0.01
     """An attacker's rate in round 1."""
     attack_anneal: bool = False
-    """Lower that rate along half a cosine over a turn's epochs."""
+    """Lower that rate along half a cosine over a local round's epochs."""
     attack_schedule: Annotated[Literal["multiple", "single"], AnyCase] = "multiple"
     """`multiple`: attackers poison whenever they are sampled. `single`: one forced, scaled shot."""
     attack_start_round: NonNegativeInt = 0

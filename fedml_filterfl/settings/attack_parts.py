@@ -4,9 +4,9 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from fedml_filterfl.component import Options
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.registry import ATTACKS
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.errors import InputError, unknown_name
+from fedml_filterfl.core.registry import ATTACKS
 from fedml_filterfl.settings import Settings
 from fedml_filterfl.settings.attack import AttackArgs, SameAs
 
@@ -62,10 +62,12 @@ def choose_parts(settings: Settings) -> tuple[str, str | None]:
     """Return the names of the trigger and the training rule; None is plain training.
 
     Raises:
-        InputError: if a name is unknown, or the parts do not fit together.
+        InputError: if the parts do not fit together.
     """
     name = settings.attack_type
-    attack = _find("attack_type", name)
+    attack = ATTACKS[name]
+    if not (getattr(attack, "is_trigger", False) or getattr(attack, "is_rule", False)):
+        raise InputError(f"attack_type: '{name}' must be a subclass of Trigger or TrainingRule")
     parts = []
     for key, flag, noun in (
         ("attack_trigger", "is_trigger", "trigger"),
@@ -78,41 +80,39 @@ def choose_parts(settings: Settings) -> tuple[str, str | None]:
                     f"{key}: '{name}' has its own {noun}, so it cannot take '{chosen}'"
                 )
             chosen = name
-        elif chosen is not None:
-            valid = [
-                other
-                for other, part in ATTACKS.entries().items()
-                if getattr(part, flag, False) and part.is_trigger != part.is_rule
-            ]
-            if chosen not in valid:
-                raise InputError(
-                    f"{key}: '{chosen}' is no {noun} that combines. Valid: {', '.join(valid)}."
-                )
+        elif chosen is not None and not _combines(chosen, flag):
+            valid = ", ".join(other for other in ATTACKS.names() if _combines(other, flag))
+            raise InputError(f"{key}: '{chosen}' is no {noun} that combines. Valid: {valid}.")
         parts.append(chosen)
     return parts[0] or DEFAULT_TRIGGER, parts[1]
 
 
-def _find(key: str, name: str) -> Any:
-    if name in FEDML_ONLY and name not in ATTACKS.entries():
-        raise InputError(
-            f"{key}: '{name}' is not supported: it is an attack that {FEDML_ONLY[name]}"
-        )
-    try:
-        attack = ATTACKS[name]
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from error
-    if not (getattr(attack, "is_trigger", False) or getattr(attack, "is_rule", False)):
-        raise InputError(f"{key}: '{name}' must be a subclass of Trigger or TrainingRule")
-    return attack
+def _combines(name: str, flag: str) -> bool:
+    part = ATTACKS[name]
+    return getattr(part, flag, False) and part.is_trigger != part.is_rule
+
+
+def unknown_names(settings: Settings) -> list[str]:
+    """Describe each name of an attack's part that there is not."""
+    problems = []
+    for key in ("attack_type", "attack_trigger", "attack_training"):
+        if (name := getattr(settings, key)) is None or name in ATTACKS.names():
+            continue
+        if name in FEDML_ONLY:
+            why = f"'{name}' is not supported: it is an attack that {FEDML_ONLY[name]}"
+        else:
+            why = unknown_name("attack", name, ATTACKS.names())
+        problems.append(f"{key}: {why}")
+    return problems
 
 
 def idle_keys(values: Mapping[str, Any], used: Collection[str]) -> tuple[str, ...]:
     """Return a notice for each key of another attack, such as ``badnets_pattern`` under ``dba``."""
     return tuple(
         f"{name}_{field} has no effect: the attack is {' with '.join(used)}"
-        for name, attack in ATTACKS.entries().items()
-        if used and name not in used
-        for field in getattr(attack, "Settings", Options).model_fields
+        for name in ATTACKS.names()
+        if used and name not in used and any(key.startswith(f"{name}_") for key in values)
+        for field in getattr(ATTACKS[name], "Settings", Options).model_fields
         if f"{name}_{field}" in values
     )
 

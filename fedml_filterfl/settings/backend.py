@@ -11,7 +11,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
 from fedml_filterfl.settings.types import AnyCase, Name, UserPath
 
 BACKENDS = {

@@ -1,19 +1,24 @@
-"""Checking a whole config: every problem at once, before anything trains."""
+"""Checking a whole config before anything trains.
+
+Names and shared keys come first, which needs no PyTorch and so takes a moment. Only then are the
+algorithms imported, to check their own keys. Each step reports all its problems at once.
+"""
 
 import reprlib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
 
 from pydantic import ValidationError
 
-from fedml_filterfl.component import Options
-from fedml_filterfl.errors import InputError, suggest
-from fedml_filterfl.plugins import load_plugins
-from fedml_filterfl.registry import ATTACKS, DATASETS, DEFENSES, MODELS, Registry
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.plugins import load_plugins
+from fedml_filterfl.core.registry import ATTACKS, DATASETS, DEFENSES, MODELS, Registry
 from fedml_filterfl.settings import SECTIONS, Settings, attack_parts, fedml_keys, files
-from fedml_filterfl.settings.defense import FEDML_KEYS, check_defenses
+from fedml_filterfl.settings.defense import check_defenses
+from fedml_filterfl.settings.keys import stray_keys, unknown_own_keys
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Config:
     attacks: Mapping[str, Options]
     defenses: Mapping[str, Options]
     notices: tuple[str, ...] = ()
-    derived: tuple[str, ...] = ()
+    derived: tuple[str, ...] = field(default=(), compare=False)
     """The keys whose values have followed from ``comm_round``."""
 
     def algorithms(self) -> list[tuple[str, Any, Options]]:
@@ -86,22 +91,24 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
     )
     load_plugins(plugins)
 
-    problems += _unknown_keys(values)
-    _look_up(DATASETS, "dataset", [settings.dataset], problems)
-    _look_up(MODELS, "model", [settings.model], problems)
+    defense_names = settings.defense_type if settings.enable_defense else ()
+    problems += stray_keys(values)
+    problems += _unknown_names(DATASETS, "dataset", [settings.dataset])
+    problems += _unknown_names(MODELS, "model", [settings.model])
+    problems += _unknown_names(DEFENSES, "defense_type", defense_names)
+    problems += attack_parts.unknown_names(settings) if settings.enable_attack else []
+    problems += _contradictions(settings, values)
+    if problems:
+        raise InputError(*problems)
+
+    problems += unknown_own_keys(values)
     attacks: dict[str, Options] = {}
     start = settings.attack_start_round
     if settings.enable_attack:
         settings, attacks = _check_attack(settings, values, problems)
-    defense_names = settings.defense_type if settings.enable_defense else ()
-    defenses = _look_up(DEFENSES, "defense_type", defense_names, problems)
+    defenses = {name: DEFENSES[name] for name in defense_names}
     values, defense_notices = check_defenses(values, settings, defenses, problems)
     options = _own_settings(defenses, values, problems)
-    problems += _contradictions(settings)
-    problems += [
-        f"{key}: this FedML feature is not supported here; switch it off"
-        for key in fedml_keys.switched_on(values, fedml_keys.UNSUPPORTED_SWITCHES)
-    ]
     if problems:
         raise InputError(*problems)
     notices = defense_notices + tuple(
@@ -177,40 +184,21 @@ def _validate[OptionsT: Options](
         return cast(OptionsT, model.model_construct())
 
 
-def _look_up(
-    registry: Registry, key: str, names: Iterable[str], problems: list[str]
-) -> dict[str, Any]:
-    found = {}
+def _unknown_names(registry: Registry, key: str, names: Iterable[str]) -> list[str]:
+    problems = []
     for name in names:
         try:
-            found[name] = registry[name]
+            registry.check(name)
         except InputError as error:
             problems.append(f"{key}: {error}")
-    return found
+    return problems
 
 
-def _unknown_keys(values: Mapping[str, Any]) -> list[str]:
-    known = known_keys()
-    return [
-        f"unknown key '{key}'.{suggest(key, known)}"
-        for key in values
-        if key not in known and key not in fedml_keys.ALL
+def _contradictions(settings: Settings, values: Mapping[str, Any]) -> list[str]:
+    problems = [
+        f"{key}: this FedML feature is not supported here; switch it off"
+        for key in fedml_keys.switched_on(values, fedml_keys.UNSUPPORTED_SWITCHES)
     ]
-
-
-def known_keys() -> set[str]:
-    """Return every key that has an effect here, those of unused algorithms included."""
-    aliases = {key for keys in attack_parts.FEDML_KEYS.values() for key in keys}
-    return {*Settings.model_fields, *aliases, *FEDML_KEYS} | {
-        f"{name}_{field}"
-        for registry in (ATTACKS, DEFENSES)
-        for name, algorithm in registry.entries().items()
-        for field in getattr(algorithm, "Settings", Options).model_fields
-    }
-
-
-def _contradictions(settings: Settings) -> list[str]:
-    problems = []
     if settings.client_num_per_round > settings.client_num_in_total:
         problems.append(
             f"client_num_per_round ({settings.client_num_per_round}) is more than "

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
 from fedml_filterfl.settings.types import AnyCase, Name, UserPath
 
 

@@ -14,7 +14,7 @@ from pydantic import (
     field_validator,
 )
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
 from fedml_filterfl.settings.types import Name, Several
 
 ALIASES = {"wise_median": "median", "robust_learning_rate": "rlr", "rfa": "geo_median"}

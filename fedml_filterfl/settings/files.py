@@ -12,7 +12,7 @@ from typing import Any
 
 from ruamel.yaml import YAML, MappingNode, ScalarNode, YAMLError
 
-from fedml_filterfl.errors import InputError, unknown_name
+from fedml_filterfl.core.errors import InputError, unknown_name
 
 MAX_BYTES = 1 << 20
 MAX_EXPANDED = 2 * MAX_BYTES
@@ -24,9 +24,9 @@ RETIRED_KEYS = {"filterfl_take_back"}
 """Settings that the run folders of earlier releases hold, and this one does not have."""
 
 
-def presets() -> dict[str, Path]:
-    """Return the configs that ship with the package, by name."""
-    folder = Path(str(files("fedml_filterfl.configs")))
+def presets(subfolder: str = "") -> dict[str, Path]:
+    """Return the configs that ship with the package, or with ``studies`` those, by name."""
+    folder = Path(str(files("fedml_filterfl.configs")), subfolder)
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
 from fedml_filterfl.settings.types import AnyCase
 
 
@@ -15,7 +15,7 @@ def _none_if_infinite(value: Any) -> Any:
 
 
 class PrivacyArgs(Options):
-    """Local differential privacy (LDP): each turn is one clipped and noised gradient step."""
+    """Local differential privacy (LDP): a local round is one clipped, noised gradient step."""
 
     ldp_epsilon: Annotated[float | None, BeforeValidator(_none_if_infinite)] = Field(
         None, ge=0.01, le=400
@@ -30,4 +30,4 @@ class PrivacyArgs(Options):
     ldp_learning_rate: PositiveFloat = 0.1
     """The private step's rate in round 1; `lr_decay` applies."""
     ldp_turns: PositiveInt | None = None
-    """Turns that the budget is split over. By default, enough for all clients in 99 % of runs."""
+    """Local rounds that share the budget. By default, enough for all clients in 99 % of runs."""

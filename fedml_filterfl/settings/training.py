@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from fedml_filterfl.component import Options
+from fedml_filterfl.core.component import Options
 from fedml_filterfl.settings.types import AnyCase, Several
 
 

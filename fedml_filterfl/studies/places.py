@@ -5,12 +5,12 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.experiment import fingerprint
-from fedml_filterfl.inputs import Identifier, changed_since, plain_task
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.rounds.experiment import fingerprint
 from fedml_filterfl.runs import checkpoint
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.identity import Identity
+from fedml_filterfl.runs.inputs import Identifier, changed_since, plain_task
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.config import Config
 

@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Column
 from rich.table import Table as RichTable
 
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.notes import Note
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.notes import Note
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.report import data_uri, render_page
 from fedml_filterfl.studies import tables
@@ -68,7 +68,9 @@ def write_report(groups: Sequence[Group], title: str, out: Path) -> Path:
             Note,
             2,
         )
-    contents["index.html"] = render_page("study.html", title=title, table=table, figures=figures)
+    contents["index.html"] = render_page(
+        "studies/study.html", title=title, table=table, figures=figures
+    )
     try:
         out.mkdir(parents=True, exist_ok=True)
         earlier = marker.read_text().split() if marker.is_file() else []

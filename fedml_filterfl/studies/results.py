@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from fedml_filterfl.digests import UNREADABLE
-from fedml_filterfl.errors import InputError, suggest
+from fedml_filterfl.core.digests import UNREADABLE
+from fedml_filterfl.core.errors import InputError, suggest
 from fedml_filterfl.runs.folder import STATUS_FOLDER, RunFolder, read_json
 from fedml_filterfl.runs.identity import SEED_KEYS, Identity
 from fedml_filterfl.settings import Settings

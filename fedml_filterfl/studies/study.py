@@ -11,12 +11,13 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 
-from fedml_filterfl.component import Options
-from fedml_filterfl.errors import InputError, suggest, unknown_name
+from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.errors import InputError, suggest, unknown_name
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.identity import Identity
 from fedml_filterfl.settings import files
-from fedml_filterfl.settings.config import Config, check_config, known_keys
+from fedml_filterfl.settings.config import Config, check_config
+from fedml_filterfl.settings.keys import known_keys
 from fedml_filterfl.studies.places import Places
 
 MAX_RUNS = 10_000
@@ -88,8 +89,7 @@ class Run:
 
 def study_presets() -> dict[str, Path]:
     """Return the studies that ship with the package, by name."""
-    folder = files.presets()["mnist"].parent / "studies"
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+    return files.presets("studies")
 
 
 def locate_study(name: str) -> Path:

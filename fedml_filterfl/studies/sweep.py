@@ -18,10 +18,10 @@ from filelock import FileLock
 from joblib import cpu_count
 from rich.console import Console
 
-from fedml_filterfl.digests import UNREADABLE
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.faults import interrupt_on_sigterm
-from fedml_filterfl.notes import quiet_libraries
+from fedml_filterfl.cluster.faults import interrupt_on_sigterm
+from fedml_filterfl.core.digests import UNREADABLE
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.notes import quiet_libraries
 from fedml_filterfl.runs.folder import STATUS_FOLDER, RunFolder
 from fedml_filterfl.runs.progress import percent
 from fedml_filterfl.settings import files
@@ -63,7 +63,9 @@ def sweep(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:
 
     # A fork server imports PyTorch and FedML once, which saves every run several seconds.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fedml_filterfl.launch", "fedml_filterfl.adapter.standalone"])
+    context.set_forkserver_preload(
+        ["fedml_filterfl.adapter.launch", "fedml_filterfl.adapter.standalone"]
+    )
     active: dict[int, tuple[Run, Any]] = {}
     failed: list[Run] = []
     try:
@@ -111,7 +113,7 @@ def _conclude(run: Run, status: int) -> str:
 
 def _work(values: dict[str, Any], derived: tuple[str, ...], log: Path, threads: int) -> None:
     """The whole life of one run's process."""
-    from fedml_filterfl.launch import run
+    from fedml_filterfl.adapter.launch import run
 
     quiet_libraries()
     os.setpgid(0, 0)  # Ctrl-C goes to the sweep alone, which then stops each run once

@@ -5,9 +5,9 @@ from functools import cache
 import torch
 
 from fedml_filterfl.attacks.base import Goal
-from fedml_filterfl.client import Assignment
-from fedml_filterfl.registry import ATTACKS
-from fedml_filterfl.updates import Layout, snapshot, weighted_mean
+from fedml_filterfl.core.registry import ATTACKS
+from fedml_filterfl.core.updates import Layout, snapshot, weighted_mean
+from fedml_filterfl.rounds.client import Assignment
 from tests.support import tiny_experiment
 
 ATTACKERS = (3, 8, 11, 12, 16)
@@ -41,7 +41,7 @@ def attack(name, **values):
 
 
 def begin(experiment, client=None, round=1):
-    """An attacker's turn with the honest recipe, from the trained model."""
+    """An attacker's local round with the honest recipe, from the trained model."""
     client = experiment.adversary.malicious[0] if client is None else client
     return experiment.worker().begin(Assignment(round, client), trained())
 
@@ -75,7 +75,7 @@ def play(experiment, rounds, weights=None, memories=None, remote=None):
         clients, attackers = open_round(experiment, round, weights, range(10))
         states = dict.fromkeys(attackers, experiment.adversary.state_dict())
         turns = [Assignment(round, c, memories.get(c, {}), states.get(c)) for c in clients]
-        uploads = [worker.play(turn, weights, remote.adversary) for turn in turns]
+        uploads = [worker.play(local, weights, remote.adversary) for local in turns]
         memories |= {u.client: u.memory for u in uploads}
         weights = weighted_mean([u.weights for u in uploads], [1] * len(uploads))
     return weights

@@ -2,11 +2,12 @@ import pytest
 import torch
 
 from fedml_filterfl import load_config
-from fedml_filterfl.client import Assignment
-from fedml_filterfl.defenses.probe import Probe, frozen
-from fedml_filterfl.defenses.recovery import recover
-from fedml_filterfl.experiment import Experiment
-from fedml_filterfl.updates import Layout, snapshot
+from fedml_filterfl.core.updates import Layout, snapshot
+from fedml_filterfl.defenses.filterfl.probe import Probe
+from fedml_filterfl.defenses.filterfl.trigger_filtering import recover
+from fedml_filterfl.models.base import frozen
+from fedml_filterfl.rounds.client import Assignment
+from fedml_filterfl.rounds.experiment import Experiment
 
 
 def digits(**values):
@@ -25,8 +26,8 @@ def previous():
 
 def attack(previous, **values):
     experiment = digits(attack_type="adaptive", **values)
-    turn = Assignment(1, 2, {}, experiment.adversary.state_dict())
-    return experiment, experiment.worker().play(turn, previous, experiment.adversary).weights
+    local = Assignment(1, 2, {}, experiment.adversary.state_dict())
+    return experiment, experiment.worker().play(local, previous, experiment.adversary).weights
 
 
 def test_evasion_keeps_the_backdoor_but_hides_it_on_fresh_generated_samples(previous):

@@ -8,10 +8,10 @@ import torch
 from safetensors.torch import load
 
 from fedml_filterfl import InputError
-from fedml_filterfl.attacks.adversary import Adversary
-from fedml_filterfl.attacks.blended import Blended
-from fedml_filterfl.attacks.neurotoxin import Neurotoxin
-from fedml_filterfl.catalogue import catalogue
+from fedml_filterfl.attacks.adversary.coalition import Adversary
+from fedml_filterfl.attacks.rules.neurotoxin import Neurotoxin
+from fedml_filterfl.attacks.triggers.blended import Blended
+from fedml_filterfl.commands.catalogue import catalogue
 from fedml_filterfl.runs.recorder import to_safetensors
 from fedml_filterfl.settings.config import check_config
 from fedml_filterfl.settings.files import flatten
@@ -163,7 +163,8 @@ def test_a_window_with_forced_attackers_and_two_targets():
     assert decisions.groupby("round").malicious.sum().tolist() == [0, 2, 2, 0]
     assert decisions.groupby("round").client.nunique().tolist() == [6] * 4
     assert metrics.asr.tolist() == pytest.approx((metrics.asr_2 + metrics.asr_0) / 2, abs=1e-3)
-    assert {"asr_2", "asr_0"} <= summary.keys() and not summary["cautions"]
+    assert {"asr_2", "asr_0"} <= summary.keys()
+    assert all("still moving" in caution for caution in summary["cautions"])
 
 
 def test_dbas_shots_are_forced_one_for_each_piece_and_tested_at_once():

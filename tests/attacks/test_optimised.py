@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from fedml_filterfl.attacks.f3ba import aligned, candidates
-from fedml_filterfl.attacks.layers import trace
-from fedml_filterfl.updates import snapshot, unnest
+from fedml_filterfl.attacks.common.layers import trace
+from fedml_filterfl.attacks.rules.f3ba import aligned, candidates
+from fedml_filterfl.core.updates import snapshot, unnest
 from tests.attacks.attackers import (
     attack,
     begin,
@@ -27,23 +27,23 @@ def first_trigger(name, **values):
 
 @pytest.mark.parametrize("name", ["a3fl", "iba"])
 def test_the_search_lowers_the_targets_loss_and_leaves_the_model(name):
-    trigger, turn = first_trigger(name)
-    images, labels = turn.data.tensors()
+    trigger, local = first_trigger(name)
+    images, labels = local.data.tensors()
 
     def loss():
-        return F.cross_entropy(turn.model.eval()(trigger.stamp(images)), torch.ones_like(labels))
+        return F.cross_entropy(local.model.eval()(trigger.stamp(images)), torch.ones_like(labels))
 
     before, sent = loss(), trigger.state_dict()
     kept = {key: tensor.clone() for key, tensor in sent.items()}
-    trigger.search(turn, True)
+    trigger.search(local, True)
     assert loss() < 0.9 * before
-    assert same(snapshot(turn.model), trained()) and same(sent, kept)
+    assert same(snapshot(local.model), trained()) and same(sent, kept)
 
 
 def test_a3fl_stamps_its_square_only_and_carries_it_on():
-    trigger, turn = first_trigger("a3fl", a3fl_passes=1, a3fl_step=0.01)
+    trigger, local = first_trigger("a3fl", a3fl_passes=1, a3fl_step=0.01)
     for _ in range(2):
-        trigger.search(turn, True)
+        trigger.search(local, True)
     images = noise(shape=(3, 12, 12))
     assert changed(images, trigger.stamp(images)) == {
         (r, c) for r in range(2, 7) for c in range(2, 7)
@@ -54,12 +54,12 @@ def test_a3fl_stamps_its_square_only_and_carries_it_on():
 def test_a3fl_unlearns_towards_the_true_labels_and_heeds_that_model():
     patches = []
     for weight in (0, 10):
-        trigger, turn = first_trigger("a3fl", a3fl_weight=weight, a3fl_unlearn_epochs=5)
-        trigger.search(turn, True)
+        trigger, local = first_trigger("a3fl", a3fl_weight=weight, a3fl_unlearn_epochs=5)
+        trigger.search(local, True)
         patches.append(trigger.state_dict()["patch"])
     assert not torch.equal(*patches)
-    images, labels = turn.data.tensors()
-    models = (turn.model, trigger.unlearn(turn))
+    images, labels = local.data.tensors()
+    models = (local.model, trigger.unlearn(local))
     before, after = (F.cross_entropy(model(trigger.stamp(images)), labels) for model in models)
     assert after < before
 
@@ -81,10 +81,10 @@ def test_f3ba_ranks_by_signed_importance_and_aligns_signs():
 @pytest.mark.parametrize(("round", "layers"), [(1, {0, 3}), (3, {0, 3, 8})])
 def test_f3ba_flips_only_candidates_and_keeps_every_magnitude(round, layers):
     experiment = attack("f3ba", f3ba_conv_share=0.2, f3ba_linear_share=0.2)
-    turn, previous = begin(experiment, round=round), snapshot(experiment.task.model)
-    experiment.adversary.rule.flip(turn, previous)
+    local, previous = begin(experiment, round=round), snapshot(experiment.task.model)
+    experiment.adversary.rule.flip(local, previous)
     flipped = set()
-    for name, now in snapshot(turn.model).items():
+    for name, now in snapshot(local.model).items():
         before = trained()[name]
         assert torch.equal(now.abs(), before.abs())
         if (now != before).any():
@@ -106,17 +106,17 @@ def test_f3ba_flips_from_an_attackers_second_turn_on():
 def test_f3ba_widens_the_first_layers_gap_and_tests_with_the_mean_patch():
     experiment = attack("f3ba", f3ba_step=0.02)
     trigger, clients = experiment.adversary.trigger.members[0], experiment.adversary.malicious[:2]
-    turn = begin(experiment)
-    images = turn.data.tensors()[0]
+    local = begin(experiment)
+    images = local.data.tensors()[0]
 
     def gap():
         stamped, clean = (
-            trace(turn.model, x)[turn.model[3]] for x in (trigger.stamp(images), images)
+            trace(local.model, x)[local.model[3]] for x in (trigger.stamp(images), images)
         )
         return (stamped - clean).mean((0, 1)).square().sum()
 
     before = gap()
-    trigger.search(turn, True)
+    trigger.search(local, True)
     assert gap() > before
     for _ in range(2):
         trigger.search(begin(experiment, clients[1]), False)
@@ -134,10 +134,10 @@ def test_iba_stays_within_its_bound_and_differs_by_image(shape):
 
 
 def test_ibas_bound_shrinks_to_its_floor():
-    trigger, turn = first_trigger("iba", iba_decay=0.5, iba_first_passes=1, iba_passes=1)
+    trigger, local = first_trigger("iba", iba_decay=0.5, iba_first_passes=1, iba_passes=1)
     bounds, warned = [], []
     for _ in range(5):
-        trigger.search(turn, True)
+        trigger.search(local, True)
         bounds.append(trigger.epsilon)
         warned.append("only shrunk" in trigger.cautions()[-1])
     assert bounds == pytest.approx([0.3, 0.15, 0.075, 0.05, 0.05])

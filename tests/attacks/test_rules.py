@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from fedml_filterfl import InputError
-from fedml_filterfl.attacks.chameleon import contrastive_loss
-from fedml_filterfl.attacks.neurotoxin import quiet_coordinates
-from fedml_filterfl.attacks.weights import scale_update
-from fedml_filterfl.client import Assignment
-from fedml_filterfl.screening import find_fault
-from fedml_filterfl.updates import snapshot, weighted_mean
+from fedml_filterfl.attacks.common.weights import scale_update
+from fedml_filterfl.attacks.rules.chameleon import contrastive_loss
+from fedml_filterfl.attacks.rules.neurotoxin import quiet_coordinates
+from fedml_filterfl.core.screening import find_fault
+from fedml_filterfl.core.updates import snapshot, weighted_mean
+from fedml_filterfl.rounds.client import Assignment
 from tests.attacks.attackers import attack, begin, open_round, same, trained, update, upload
 
 PLAIN = {
@@ -53,7 +53,7 @@ def test_a_scaled_upload_replaces_the_model_if_the_others_return_it(weighting):
 
     def models(run):
         turns = [Assignment(1, c, {}, run.adversary.state_dict()) for c in attackers]
-        return [run.worker().play(turn, trained(), run.adversary).weights for turn in turns]
+        return [run.worker().play(local, trained(), run.adversary).weights for local in turns]
 
     average = weighted_mean([trained()] * 4 + models(experiment), sizes)
     wanted = weighted_mean(models(attack("model_replacement", **values)), sizes[4:])
@@ -63,14 +63,14 @@ def test_a_scaled_upload_replaces_the_model_if_the_others_return_it(weighting):
 
 @pytest.mark.parametrize("buffers", [True, False])
 def test_scaling_keeps_variances_positive_and_counters_whole(buffers):
-    turn = begin(attack("badnets"))
-    norm = turn.model[1]
+    local = begin(attack("badnets"))
+    norm = local.model[1]
     norm.running_var *= 0.5
     norm.running_mean += 1
     norm.num_batches_tracked += 1
-    scale_update(turn, 10, buffers=buffers)
-    assert find_fault(snapshot(turn.model), trained()) is None
-    assert turn.model.eval()(turn.data.tensors()[0]).isfinite().all()
+    scale_update(local, 10, buffers=10 if buffers else 1)
+    assert find_fault(snapshot(local.model), trained()) is None
+    assert local.model.eval()(local.data.tensors()[0]).isfinite().all()
     shift = norm.running_mean - trained()["1.running_mean"]
     assert torch.allclose(shift, torch.tensor(10.0 if buffers else 1.0))
     assert norm.num_batches_tracked == trained()["1.num_batches_tracked"] + 1
@@ -93,8 +93,8 @@ def test_a_projected_upload_stays_in_its_ball(norm, order, radius, scale):
 
 def test_the_radius_can_be_the_honest_updates_norm():
     experiment = attack("pgd")
-    turn = Assignment(1, experiment.adversary.malicious[0])
-    honest = update(experiment.worker().play(turn, trained(), None).weights).norm()
+    local = Assignment(1, experiment.adversary.malicious[0])
+    honest = update(experiment.worker().play(local, trained(), None).weights).norm()
     norm = update(plain("pgd", pgd_radius="honest")).norm()
     assert norm == pytest.approx(honest.item(), rel=1e-3)
     assert update(plain("badnets")).norm() > 2 * honest
@@ -102,13 +102,13 @@ def test_the_radius_can_be_the_honest_updates_norm():
 
 @pytest.mark.parametrize("fraction", [0.25, 0.95])
 def test_neurotoxin_moves_only_the_coordinates_with_the_smallest_clean_gradient(fraction):
-    turn = begin(attack("neurotoxin"))
-    mask = torch.cat([piece.flatten() for piece in quiet_coordinates(turn, fraction)])
+    local = begin(attack("neurotoxin"))
+    mask = torch.cat([piece.flatten() for piece in quiet_coordinates(local, fraction)])
     assert mask.sum() == int(fraction * len(mask))
-    assert same(snapshot(turn.model), trained())
-    images, labels = turn.data.tensors()
-    loss = torch.nn.functional.cross_entropy(turn.model(images), labels)
-    slopes = torch.autograd.grad(loss, list(turn.model.parameters()))
+    assert same(snapshot(local.model), trained())
+    images, labels = local.data.tensors()
+    loss = torch.nn.functional.cross_entropy(local.model(images), labels)
+    slopes = torch.autograd.grad(loss, list(local.model.parameters()))
     sizes = torch.cat([slope.flatten() for slope in slopes]).abs()
     assert sizes[mask].max() <= sizes[~mask].min() * 1.001
     moved = update(plain("neurotoxin", neurotoxin_trainable_fraction=fraction)) != 0
@@ -127,8 +127,8 @@ def test_chameleons_stages_train_the_encoder_and_then_the_output_layer_alone():
     experiment = attack("chameleon")
     rule, head = experiment.adversary.rule, {"10.weight", "10.bias"}
     for stage, expected in ((rule.train_encoder, set(trained()) - head), (rule.train_head, head)):
-        stage(turn := begin(experiment), experiment.adversary.trigger)
-        now = snapshot(turn.model)
+        stage(local := begin(experiment), experiment.adversary.trigger)
+        now = snapshot(local.model)
         assert {name for name in now if not torch.equal(now[name], trained()[name])} == expected
 
 
@@ -140,8 +140,8 @@ def test_a_model_without_the_layers_that_an_attack_needs_is_refused(name):
 
 def test_byzantine_modes():
     experiment = attack("byzantine")
-    turn = Assignment(1, experiment.adversary.malicious[0])
-    honest = experiment.worker().play(turn, trained(), None).weights
+    local = Assignment(1, experiment.adversary.malicious[0])
+    honest = experiment.worker().play(local, trained(), None).weights
     assert torch.allclose(
         update(upload("byzantine", attack_mode="flip")), -update(honest), atol=1e-6
     )

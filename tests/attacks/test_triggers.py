@@ -13,10 +13,10 @@ from PIL import Image
 from torch.nn import functional as F
 
 from fedml_filterfl import InputError
+from fedml_filterfl.attacks.adversary.targets import Triggers
 from fedml_filterfl.attacks.base import Quota
-from fedml_filterfl.attacks.pool import Pool
-from fedml_filterfl.attacks.reflect import blur, ghost
-from fedml_filterfl.attacks.targets import Triggers
+from fedml_filterfl.attacks.common.pool import Pool
+from fedml_filterfl.attacks.triggers.reflect import blur, ghost
 from fedml_filterfl.data.base import Share
 from tests.attacks.attackers import ATTACKERS, attack, begin, changed, noise, part
 
@@ -25,8 +25,8 @@ CORNERS = {(r + down, c + across) for r, c in STRIPE for down in (0, 24) for acr
 
 
 def turn_with(batch_size):
-    turn = begin(attack("badnets"))
-    return replace(turn, client=ATTACKERS[0], recipe=replace(turn.recipe, batch_size=batch_size))
+    local = begin(attack("badnets"))
+    return replace(local, client=ATTACKERS[0], recipe=replace(local.recipe, batch_size=batch_size))
 
 
 def save(name, pixels, dtype=np.uint8):
@@ -182,18 +182,18 @@ def test_reflects_ghost_and_blur_of_one_point():
 
 def test_clean_label_keeps_labels_and_raises_the_loss_within_its_radius():
     experiment = attack("clean_label", attack_poison_rate=1, clean_label_radius=0.1)
-    turn, trigger = begin(experiment), experiment.adversary.trigger
-    clean, truth = turn.data.tensors()
-    turn.model.train()
-    images, labels = trigger.poisoner(turn)(clean.clone(), truth.clone())
-    assert turn.model.training
-    assert all(torch.equal(t, turn.received[k]) for k, t in turn.model.state_dict().items())
+    local, trigger = begin(experiment), experiment.adversary.trigger
+    clean, truth = local.data.tensors()
+    local.model.train()
+    images, labels = trigger.poisoner(local)(clean.clone(), truth.clone())
+    assert local.model.training
+    assert all(torch.equal(t, local.received[k]) for k, t in local.model.state_dict().items())
     own, stamped = truth == 1, trigger.stamp(clean)
     assert own.any() and torch.equal(labels, truth) and torch.equal(images[~own], clean[~own])
     assert 0.09 < (images - stamped)[own].abs().max() <= 0.1 + 1e-6
     assert images.min() >= 0 and images.max() <= 1
     before, after = (
-        F.cross_entropy(turn.model.eval()(x[own]), truth[own]) for x in (stamped, images)
+        F.cross_entropy(local.model.eval()(x[own]), truth[own]) for x in (stamped, images)
     )
     assert after > 2 * before
 

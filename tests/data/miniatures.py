@@ -9,15 +9,15 @@ import numpy as np
 from PIL import Image
 
 from fedml_filterfl.data.cifar import NAMES
+from fedml_filterfl.data.loading import load_data
 from fedml_filterfl.data.mnist import FILES
 from fedml_filterfl.settings import Settings
-from fedml_filterfl.task import load_data
 
 WNIDS = ["n03", "n01", "n02"]
 
 
 def load(dataset, root, **values):
-    return load_data(Settings(dataset=dataset, data_cache_dir=root, **values))
+    return load_data(Settings(dataset=dataset, data_cache_dir=root, **values))[0]
 
 
 def colour(label):

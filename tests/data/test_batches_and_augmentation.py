@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.data.augment import Crop
 from fedml_filterfl.data.base import ImageData, Share
-from fedml_filterfl.errors import InputError
 from tests.data import miniatures as mini
 
 

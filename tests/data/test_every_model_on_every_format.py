@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedml_filterfl.screening import find_fault
+from fedml_filterfl.core.screening import find_fault
 from tests.data import miniatures as mini
 from tests.support import play_round, tiny_experiment
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from fedml_filterfl.adapter import hub
-from fedml_filterfl.errors import InputError
+from fedml_filterfl.adapter import hub_data as hub
+from fedml_filterfl.core.errors import InputError
 from tests.data import miniatures as mini
 
 USERS = [[0, 1], [2, 3, 5, 6], [4, 9, 9]]

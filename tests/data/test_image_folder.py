@@ -6,8 +6,8 @@ import pytest
 import torch
 from PIL import Image
 
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.data import base, folders, images
-from fedml_filterfl.errors import InputError
 from tests.data import miniatures as mini
 
 PICTURE = np.random.default_rng(0).integers(0, 256, (8, 12, 3), dtype=np.uint8)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.data import mnist
-from fedml_filterfl.errors import InputError
 from tests.data import miniatures as mini
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"

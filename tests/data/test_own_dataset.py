@@ -4,10 +4,11 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import DATASETS
+from fedml_filterfl.data import loading
 from fedml_filterfl.data.base import as_pixels
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.registry import DATASETS
-from fedml_filterfl.task import load_data, load_task
+from fedml_filterfl.learning.task import load_task
 from tests.support import tiny_config
 
 IMAGES = torch.randint(256, (20, 3, 8, 10), generator=torch.Generator().manual_seed(0)).byte()
@@ -31,6 +32,10 @@ class Stream(IterableDataset):
 
 
 @pytest.fixture
+def load_data(settings):
+    return loading.load_data(settings)[0]
+
+
 def settings_for(monkeypatch):
     def build(function, **values):
         DATASETS.entries()

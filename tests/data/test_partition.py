@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.data.partition import MIN_SAMPLES, partition
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.task import load_task
+from fedml_filterfl.learning.task import load_task
 from tests.support import tiny_config
 
 LABELS = torch.arange(6000) % 10

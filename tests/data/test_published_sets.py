@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.data import archives, cache, tiny_imagenet
 from fedml_filterfl.data.augment import Crop
 from fedml_filterfl.data.batches import read_batch
-from fedml_filterfl.errors import InputError
 from fedml_filterfl.settings.config import load_config
 from tests.data import miniatures as mini
 
@@ -180,7 +180,7 @@ def test_tiny_imagenet_tests_on_val_with_sorted_ids(tmp_path, rearranged):
         (lambda f: (f / "val/val_annotations.txt").unlink(), "cannot read .*val_annotations"),
         (lambda f: (f / "val/val_annotations.txt").write_text("val_0.JP"), "on each line"),
         (lambda f: shutil.rmtree(f / "train" / "n02"), "'n02' .* no training images"),
-        (lambda f: shutil.rmtree(f / "val"), "cannot read the folder .*val"),
+        (lambda f: shutil.rmtree(f / "val"), "lacks val/"),
     ],
 )
 def test_an_incomplete_tiny_imagenet_is_refused(tmp_path, spoil, message):

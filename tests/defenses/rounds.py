@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import nn
 
+from fedml_filterfl.core.registry import DEFENSES
+from fedml_filterfl.core.updates import Layout, snapshot
 from fedml_filterfl.defenses.base import Round, Setup
-from fedml_filterfl.registry import DEFENSES
-from fedml_filterfl.training import Recipe
-from fedml_filterfl.updates import Layout, snapshot
+from fedml_filterfl.learning.training import Recipe
 
 
 def vector_round(updates, previous=None, shares=None, number=1):

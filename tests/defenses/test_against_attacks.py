@@ -7,10 +7,10 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from fedml_filterfl.experiment import Experiment
-from fedml_filterfl.registry import ATTACKS, DEFENSES
-from fedml_filterfl.server import Server
-from fedml_filterfl.task import load_task
+from fedml_filterfl.core.registry import ATTACKS, DEFENSES
+from fedml_filterfl.learning.task import load_task
+from fedml_filterfl.rounds.experiment import Experiment
+from fedml_filterfl.rounds.server import Server
 from tests.defenses.rounds import SMALL_BUDGETS, built_in
 from tests.support import play_round, tiny_config
 

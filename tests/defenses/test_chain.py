@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.defenses.base import Decision, Defense, Verdict, verdict_of
 from fedml_filterfl.defenses.chain import Chain
-from fedml_filterfl.errors import InputError
 from tests.defenses.rounds import defense, excluded, scores, vector_round
 from tests.support import tiny_config
 

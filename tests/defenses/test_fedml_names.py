@@ -6,12 +6,12 @@ from argparse import Namespace
 import pytest
 import torch
 
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.registry import DEFENSES
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import DEFENSES
+from fedml_filterfl.core.updates import snapshot, weighted_mean
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.config import check_config
 from fedml_filterfl.settings.defense import FEDML_NAMES
-from fedml_filterfl.updates import snapshot, weighted_mean
 from tests.defenses.rounds import defense, excluded, model_round, noise, vector_round
 from tests.support import ROOT, tiny_config
 

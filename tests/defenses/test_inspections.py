@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from pytest import approx
 from torch import nn
 
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.updates import snapshot
 from fedml_filterfl.data.base import Share
 from fedml_filterfl.defenses import deepsight, fldetector, foolsgold, multi_metrics
 from fedml_filterfl.defenses.fltrust import trust_factors
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.training import Recipe
-from fedml_filterfl.updates import snapshot
+from fedml_filterfl.learning.training import Recipe
 from tests.defenses.rounds import apply, defense, excluded, model_round, noise, scores, vector_round
 from tests.support import tiny_experiment
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load
 
-from fedml_filterfl import seeds
-from fedml_filterfl.client import Assignment, Worker
+from fedml_filterfl.core import seeds
+from fedml_filterfl.core.registry import DEFENSES
+from fedml_filterfl.core.screening import find_fault
+from fedml_filterfl.core.updates import Layout, snapshot
 from fedml_filterfl.defenses.base import Round
-from fedml_filterfl.defenses.build import build_defense
-from fedml_filterfl.registry import DEFENSES
+from fedml_filterfl.defenses.common.build import build_defense
+from fedml_filterfl.rounds.client import Assignment, Worker
 from fedml_filterfl.runs.recorder import to_safetensors
-from fedml_filterfl.screening import find_fault
-from fedml_filterfl.updates import Layout, snapshot
 from tests.defenses.rounds import SMALL_BUDGETS, built_in, excluded, scores
 from tests.support import tiny_config, tiny_experiment
 
@@ -153,7 +153,7 @@ def train(name, rounds, interrupt):
             worker = Worker(tiny_config().settings, task, defense)
             clients = [(number + slot) % 5 for slot in range(4)]
             turns = [Assignment(number, client, memories.get(client, {})) for client in clients]
-            uploads = [worker.play(turn, weights, None) for turn in turns]
+            uploads = [worker.play(local, weights, None) for local in turns]
             memories |= {upload.client: upload.memory for upload in uploads}
             models = [upload.weights for upload in uploads]
             verdict = defense.aggregate(

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
 
-from fedml_filterfl.defenses import geometry
-from fedml_filterfl.defenses.trimmed_mean import trimmed_mean
-from fedml_filterfl.errors import InputError
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.defenses.common import geometry
+from fedml_filterfl.defenses.common.averages import trimmed_mean
 from tests.defenses.rounds import apply, defense, excluded, noise, scores, vector_round
 
 

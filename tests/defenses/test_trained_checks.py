@@ -8,15 +8,15 @@ from PIL import Image
 from pytest import approx
 from torch import nn
 
-from fedml_filterfl.client import Assignment
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.updates import Layout, snapshot
 from fedml_filterfl.data.base import Share
+from fedml_filterfl.defenses.common.inversion import invert, mask_sizes, stamp
 from fedml_filterfl.defenses.fedredefense import replay
-from fedml_filterfl.defenses.inversion import invert, mask_sizes, stamp
-from fedml_filterfl.errors import InputError
-from fedml_filterfl.evaluation import attack_success, predict
+from fedml_filterfl.learning.evaluation import attack_success, predict
+from fedml_filterfl.learning.training import LocalRound, Recipe, fit
 from fedml_filterfl.models.base import take_pixels
-from fedml_filterfl.training import Recipe, Turn, fit
-from fedml_filterfl.updates import Layout, snapshot
+from fedml_filterfl.rounds.client import Assignment
 from tests.defenses.rounds import defense, excluded, model_round, noise, scores
 from tests.support import tiny_experiment
 
@@ -67,11 +67,11 @@ def test_flip_unlearns_a_backdoor_that_plain_training_keeps():
     for train in (fit, flip.train_client):
         model, images, labels = backdoored()
         data = Share(images, labels, torch.arange(120))
-        turn = Turn(1, 0, model, snapshot(model), data, Recipe(4, 30, 0.5, 0.9), seeded())
-        train(turn)
+        local = LocalRound(1, 0, model, snapshot(model), data, Recipe(4, 30, 0.5, 0.9), seeded())
+        train(local)
         assert (predict(model, images) == labels).all()
         results.append(attack_success(model, images, labels, patched, 2))
-    assert results == [100, 0] and len(turn.memory["flip/pairs"])
+    assert results == [100, 0] and len(local.memory["flip/pairs"])
     assert "flip_steps is 100, not 200" in flip.cautions()[0]
 
 
@@ -85,11 +85,13 @@ def test_flip_inverts_without_touching_batchnorm_statistics():
     experiment = tiny_experiment(
         defense_type="flip", flip_warmup_steps=2, flip_steps=2, flip_refine_steps=1
     )
-    turn = experiment.worker().begin(Assignment(1, 0), snapshot(experiment.task.model))
-    turn.model.train()
-    experiment.defense.train_client(turn, lambda turn: list(turn.data.batches(8, turn.generator)))
-    torch.testing.assert_close(snapshot(turn.model), turn.received, atol=0, rtol=0)
-    assert turn.model.training
+    local = experiment.worker().begin(Assignment(1, 0), snapshot(experiment.task.model))
+    local.model.train()
+    experiment.defense.train_client(
+        local, lambda local: list(local.data.batches(8, local.generator))
+    )
+    torch.testing.assert_close(snapshot(local.model), local.received, atol=0, rtol=0)
+    assert local.model.training
 
 
 def small_network():
@@ -117,7 +119,7 @@ def test_fedredefense_bans_noise_for_good_and_accepts_training(optimizer):
     model = small_network()
     start, layout = snapshot(model), Layout.of(model)
     data = Share(noise(12, 1, 4, 4).sigmoid(), torch.arange(12) % 2, torch.arange(12))
-    fit(Turn(1, 0, model, start, data, Recipe(2, 4, 0.02), seeded()))
+    fit(LocalRound(1, 0, model, start, data, Recipe(2, 4, 0.02), seeded()))
     honest, origin = snapshot(model), layout.flatten(start)
     direction = nn.functional.normalize(noise(len(origin)), dim=0)
     crafted = layout.unflatten(origin + direction * (layout.flatten(honest) - origin).norm(), start)

@@ -6,11 +6,11 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from fedml_filterfl.errors import InputError
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.registry import MODELS
+from fedml_filterfl.learning.task import load_task
 from fedml_filterfl.models.base import denormalise, take_pixels
-from fedml_filterfl.registry import MODELS
 from fedml_filterfl.settings import Settings
-from fedml_filterfl.task import load_task
 from tests.support import tiny_config
 
 RGB, INPUTS = (3, 32, 32), 3 * 12 * 12
@@ -93,7 +93,7 @@ def test_a_run_can_start_from_a_saved_model(tmp_path):
     with pytest.raises(InputError, match="does not fit the model"):
         tiny_model(model="cnn", initial_model=path)
     torch.save(saved.state_dict(), path)
-    with pytest.raises(InputError, match="as a safetensors file"):
+    with pytest.raises(InputError, match="is a PyTorch file"):
         tiny_model(initial_model=path)
 
 

@@ -1,0 +1,1 @@
+"""The adversary, who combines triggers, a training rule and a schedule."""

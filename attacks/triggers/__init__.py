@@ -1,0 +1,1 @@
+"""Changes to an image that should bring about the target class."""

@@ -1,0 +1,1 @@
+"""What every floor needs: errors, seeds, weights, the registry, devices and threads."""

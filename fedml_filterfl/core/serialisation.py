@@ -1,0 +1,45 @@
+"""Named tensors and a few plain facts as safetensors bytes, for checkpoints and messages."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from fedml_filterfl.core.updates import State
+
+
+def pack(tensors: Mapping[str, Tensor], **facts: Any) -> bytes:
+    """Serialise tensors from any device, and facts that JSON can hold.
+
+    Order and memory layout are kept, as either can change how a later sum is rounded.
+    """
+    plain, axes, storages = {}, {}, set()
+    for name, tensor in tensors.items():
+        axes[name] = tensor.dim_order()
+        stored = tensor.detach().permute(axes[name]).cpu().contiguous()
+        storage = stored.untyped_storage().data_ptr()
+        plain[name] = stored.clone() if storage in storages else stored  # safetensors shares none
+        storages.add(storage)
+    return save(plain, {key: json.dumps(value) for key, value in (facts | {"axes": axes}).items()})
+
+
+def unpack(content: bytes) -> tuple[State, dict[str, Any]]:
+    """Return new CPU tensors and the facts.
+
+    Raises:
+        ValueError: if :func:`pack` did not make ``content``.
+    """
+    try:
+        stored = load(content)
+        header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+        facts = {key: json.loads(value) for key, value in header["__metadata__"].items()}
+        tensors = {
+            name: stored.pop(name).clone().permute([axes.index(i) for i in range(len(axes))])
+            for name, axes in facts.pop("axes").items()
+        }
+    except (SafetensorError, AttributeError, KeyError, RuntimeError, TypeError) as error:
+        raise ValueError(f"{type(error).__name__}: {error}") from error
+    return tensors, facts

@@ -1,0 +1,1 @@
+"""FilterFL and its relatives, with a file for each of the paper's three steps."""

@@ -1,0 +1,1 @@
+"""The learning task, local training, testing and local differential privacy."""

@@ -1,0 +1,116 @@
+"""Local training: the one loop that honest clients, attackers and defenses all use."""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.updates import State, Weights, trainable
+from fedml_filterfl.data.base import Batch, ClientData
+from fedml_filterfl.models.base import first_order
+from fedml_filterfl.settings import Settings
+
+Prepare = Callable[[Tensor, Tensor], Batch]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to train in one round."""
+
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    optimizer: str = "sgd"
+    anneal: bool = False
+    """Lower the rate along half a cosine, epoch by epoch."""
+    bfloat16: bool = False
+    """Run the forward pass in mixed precision."""
+
+    @classmethod
+    def honest(cls, settings: Settings, round: int) -> Recipe:
+        """Return what an honest client does in ``round``."""
+        return cls(
+            settings.epochs,
+            settings.batch_size,
+            settings.learning_rate * settings.lr_decay ** (round - 1),
+            settings.momentum,
+            settings.weight_decay,
+            settings.client_optimizer,
+            bfloat16=settings.mixed_precision == "bfloat16",
+        )
+
+    def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        """Return a new optimiser."""
+        rate, decay = self.learning_rate, self.weight_decay
+        if self.optimizer == "adam":
+            return torch.optim.Adam(parameters, rate, weight_decay=decay, fused=True)
+        return torch.optim.SGD(parameters, rate, self.momentum, weight_decay=decay, fused=True)
+
+
+@dataclass(frozen=True)
+class LocalRound:
+    """One client's work in one round. Training changes ``model`` in place."""
+
+    round: int
+    client: int
+    model: nn.Module
+    """Starts with the weights ``received``."""
+    received: Weights
+    """The global model. Never change it."""
+    data: ClientData
+    recipe: Recipe
+    generator: torch.Generator
+    memory: State = field(default_factory=dict)
+    """What this client keeps between its local rounds, wherever they run. Change it in place."""
+    private_step: Callable[[LocalRound, Prepare | None], None] | None = None
+    """Set for an attacker under LDP. :func:`fit` then takes this step in place of training."""
+
+
+def fit(
+    local: LocalRound,
+    *,
+    prepare: Prepare | None = None,
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    after_step: Callable[[], None] | None = None,
+) -> None:
+    """Train the parameters of ``local.model`` that require gradients.
+
+    Args:
+        local: the model, data and recipe.
+        prepare: changes each augmented batch of images and labels, as poisoning does.
+        loss: replaces cross-entropy; it gets the images and labels and calls the model itself.
+        after_step: runs, without gradients, after each step, as a projection does.
+    """
+    if local.private_step:
+        if loss or after_step:
+            raise InputError(
+                "LDP's step takes no other loss or projection; use ldp_clients: honest"
+            )
+        local.private_step(local, prepare)
+        return
+    model, recipe = local.model.train(), local.recipe
+    optimizer = recipe.build_optimizer(trainable(model).values())
+    network = first_order(model)
+    for epoch in range(recipe.epochs):
+        if recipe.anneal:
+            share = (1 + math.cos(math.pi * epoch / recipe.epochs)) / 2
+            optimizer.param_groups[0]["lr"] = share * recipe.learning_rate
+        for images, labels in local.data.batches(recipe.batch_size, local.generator):
+            if prepare:
+                images, labels = prepare(images, labels)
+            if len(labels) == 1:  # BatchNorm can refuse one sample; twice the same has its loss
+                images, labels = torch.cat([images, images]), labels.repeat(2)
+            with torch.autocast(images.device.type, torch.bfloat16, enabled=recipe.bfloat16):
+                value = loss(images, labels) if loss else F.cross_entropy(network(images), labels)
+            value.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if after_step:
+                with torch.no_grad():
+                    after_step()
