@@ -76,6 +76,11 @@ class Quota:
         self._taken += count
         return count
 
+    def pick(self, eligible: Tensor) -> Tensor:
+        """Return which rows to poison, among those that a mask marks."""
+        rows = eligible.nonzero().flatten()
+        return rows[: self.take(len(rows))]
+
 
 class Part(Component):
     """What triggers and training rules share."""
@@ -109,19 +114,23 @@ class Trigger(Part):
         """Return what ``client`` stamps while it trains."""
         return self.stamp
 
-    def poisoner(self, local: LocalRound) -> Poison:
-        """Return what stamps and relabels the batches of one local round.
+    def poisoned_counts(self, local: LocalRound) -> Callable[[int], int]:
+        """Return what tells, batch by batch, how many of so many images to poison.
 
         Where a full batch has 16 poisoned images or more, the count is rounded down, as in the
         FilterFL authors' code. Below that, rounding would distort the rate, so it is a quota.
         """
-        rate, stamp = self.goal.poison_rate, self.training_stamp(local.client)
-        quota = Quota(rate) if rate * local.recipe.batch_size < _ROUND_DOWN_FROM else None
+        rate = self.goal.poison_rate
+        if rate * local.recipe.batch_size < _ROUND_DOWN_FROM:
+            return Quota(rate).take
+        return lambda size: max(1, int(rate * size + _ROUNDING_SLACK))
+
+    def poisoner(self, local: LocalRound) -> Poison:
+        """Return what stamps and relabels the batches of one local round."""
+        counts, stamp = self.poisoned_counts(local), self.training_stamp(local.client)
 
         def poison(images: Tensor, labels: Tensor) -> Batch:
-            size = len(labels)
-            count = quota.take(size) if quota else max(1, int(rate * size + _ROUNDING_SLACK))
-            if count:
+            if count := counts(len(labels)):
                 images[:count] = stamp(images[:count])
                 labels[:count] = self.goal.target
             return images, labels

@@ -1,7 +1,7 @@
 """The attackers' coalition: a trigger for each target, a training rule and a schedule."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -24,7 +24,7 @@ from fedml_filterfl.core.updates import State, nest, unnest
 from fedml_filterfl.data.base import ClientData
 from fedml_filterfl.learning.evaluation import accuracy, attack_success
 from fedml_filterfl.learning.task import Task
-from fedml_filterfl.learning.training import LocalRound
+from fedml_filterfl.learning.training import LocalRound, epochs_of
 from fedml_filterfl.settings.attack_parts import choose_parts
 from fedml_filterfl.settings.config import Config
 
@@ -106,6 +106,13 @@ class Adversary:
         self._round, self._clients = round, self._schedule.enlist(round, sampled)
         return list(self._clients)
 
+    def drop(self, unlucky: Collection[int]) -> set[int]:
+        """Take clients out of the round, but for an attacker who has forced its way in."""
+        forced = self._schedule.shots or self._settings.attack_per_round
+        dropped = {c for c in unlucky if not (forced and self.poisons(self._round, c))}
+        self._clients = [client for client in self._clients if client not in dropped]
+        return dropped
+
     def poisons(self, round: int, client: int) -> bool:
         """Tell whether ``client`` attacks in ``round``."""
         return self._schedule.poisons(round, client)
@@ -128,14 +135,17 @@ class Adversary:
         _search(self.trigger, attackers, begin)
         if control := self._control:
             _search(control.triggers, attackers, lambda client: control.redirect(begin(client)))
-            control.advance(self._clients, local)
+            if self._clients:
+                control.advance(self._clients, local)
 
     def train(self, local: LocalRound) -> None:
         """Make ``local.model`` the attacker's upload. ``local`` comes with the honest recipe."""
         settings = self._settings
         rate = local.recipe.learning_rate * settings.attack_learning_rate / settings.learning_rate
-        epochs, anneal = settings.attack_epochs, settings.attack_anneal
-        recipe = replace(local.recipe, epochs=epochs, learning_rate=rate, anneal=anneal)
+        epochs = epochs_of(local.client, settings.attack_epochs, settings.random_seed)
+        recipe = replace(
+            local.recipe, epochs=epochs, learning_rate=rate, anneal=settings.attack_anneal
+        )
         fields: dict[str, Any] = vars(local) | {"recipe": recipe, "data": self._data(local.client)}
         attack = AttackRound(**fields, honest=local.recipe, scale=self._notes.get("scale", 1.0))
         self.rule.train(attack, self.trigger)
@@ -180,17 +190,22 @@ class Adversary:
             facts |= {k: round(v, 4) for k, v in sorted(self._notes.items()) if k != "scale"}
         return facts
 
-    def cautions(self) -> list[str]:
-        """Return what a reader of the results must know about the attack."""
+    def cautions_on_uploads(self) -> list[str]:
+        """Return those cautions that hold wherever the uploads are judged."""
         cautions = self.trigger.cautions() + self.rule.cautions()
-        for member in self.trigger.members if self._targeted else ():
-            cautions += visibility_cautions(member, self._task.test_images, self._task.test_labels)
         if self.is_placebo:
             cautions.append(
                 "The attackers are a placebo: they trained by their own recipe on clean images, "
                 "so their uploads count as honest."
             )
-        elif "scale" not in self._notes:
+        return cautions
+
+    def cautions(self) -> list[str]:
+        """Return what a reader of the results must know about the attack."""
+        cautions = self.cautions_on_uploads()
+        for member in self.trigger.members if self._targeted else ():
+            cautions += visibility_cautions(member, self._task.test_images, self._task.test_labels)
+        if "scale" not in self._notes:
             cautions.append("No attacker was sampled in the attack's rounds: nothing was poisoned.")
         if idle := sorted(set(self.malicious) - set(self._schedule.able)):
             cautions.append(f"Attackers {idle} own no image to poison, so they trained honestly.")

@@ -59,8 +59,7 @@ class LabelFlipping(Untargeted):
         quota = Quota(self.goal.poison_rate)
 
         def poison(images: Tensor, labels: Tensor) -> Batch:
-            rows = (self._flipped[labels] != labels).nonzero().flatten()
-            rows = rows[: quota.take(len(rows))]
+            rows = quota.pick(self._flipped[labels] != labels)
             labels[rows] = self._flipped[labels[rows]]
             return images, labels
 

@@ -64,8 +64,7 @@ class CleanLabel(BadNets):
         quota, settings = Quota(self.goal.poison_rate), self.settings
 
         def poison(images: Tensor, labels: Tensor) -> Batch:
-            rows = (labels == self.goal.target).nonzero().flatten()
-            if len(rows := rows[: quota.take(len(rows))]):
+            if len(rows := quota.pick(labels == self.goal.target)):
                 hard = perturb(
                     local.model, images[rows], labels[rows], settings.radius, settings.steps
                 )

@@ -17,6 +17,7 @@ from fedml_filterfl.attacks.common.pictures import Paths, read_fitted
 from fedml_filterfl.core.component import Options
 from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.core.registry import register_attack
+from fedml_filterfl.data.cameras import blur
 
 GAMMA = 2.2
 SCRIPT_SIDE = 560
@@ -32,15 +33,6 @@ def ghost(layers: Tensor, shifts: Tensor, weights: Tensor) -> Tensor:
     grid = F.affine_grid(moves, list(layers.shape), align_corners=False)
     moved = F.grid_sample(layers, grid, padding_mode="border", align_corners=False)
     return moved.lerp(layers, weights)
-
-
-def blur(layers: Tensor, sigmas: Tensor) -> Tensor:
-    """Blur each layer with a Gaussian of its own σ, shaped (N, 1, 1, 1), in pixels."""
-    kernels = []
-    for side in layers.shape[2:]:
-        distances = torch.arange(side)[:, None] - torch.arange(side)
-        kernels.append((-0.5 * (distances / sigmas) ** 2).softmax(-1))
-    return kernels[0] @ layers @ kernels[1].mT
 
 
 @register_attack("reflect")

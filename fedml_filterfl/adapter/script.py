@@ -127,6 +127,12 @@ def _is_wanted(values: Mapping[str, Any]) -> bool:
 
 def _script_config(values: Mapping[str, Any]) -> Config:
     """Check the keys that are ours, or nearly ours. Any others are the script's business."""
+    asked = fedml_keys.switched_on(values, frozenset({"record_uploads", "feature_skew"}))
+    if asked := asked + ["a range of epochs"] * isinstance(values.get("epochs"), list):
+        raise InputError(
+            f"{asked[0]} cannot work with a script's own data and training. Register your data "
+            "set and model as plugins, and use 'fedml run'."
+        )
     known = known_keys()
     algorithms = {key for key in known if key not in Settings.model_fields}
     guarded = algorithms | SWITCHES | {k for k in known if k.startswith(("attack_", "defense_"))}

@@ -78,7 +78,7 @@ class StandaloneEngine(FedAvgAPI):
         aggregator.set_model_params(server.weights)
         uploads, _ = aggregator.on_before_aggregation(w_locals)
         weights = aggregator.on_after_aggregation(aggregator.aggregate(uploads))
-        if not server.decisions:
+        if not server.aggregated:
             raise InputError(
                 f"{type(aggregator).__name__}.aggregate() bypasses the defense: "
                 "it must call super().aggregate()"

@@ -13,9 +13,8 @@ def pack_orders(assignments: Sequence[Assignment], weights: Weights) -> bytes:
     for assignment in assignments:
         tensors |= nest(f"memory/{assignment.client}", assignment.memory)
         tensors |= nest("coalition", assignment.coalition or {})  # the same for all of a round
-    return pack(
-        tensors, assignments=[[t.round, t.client, t.coalition is not None] for t in assignments]
-    )
+    facts = [[a.round, a.client, a.coalition is not None, a.dropped] for a in assignments]
+    return pack(tensors, assignments=facts)
 
 
 def unpack_orders(content: bytes) -> tuple[list[Assignment], Weights]:
@@ -24,9 +23,13 @@ def unpack_orders(content: bytes) -> tuple[list[Assignment], Weights]:
     coalition = unnest("coalition", tensors)
     assignments = [
         Assignment(
-            round, client, unnest(f"memory/{client}", tensors), coalition if attack else None
+            round,
+            client,
+            unnest(f"memory/{client}", tensors),
+            coalition if attack else None,
+            dropped,
         )
-        for round, client, attack in facts["assignments"]
+        for round, client, attack, dropped in facts["assignments"]
     ]
     return assignments, unnest("model", tensors)
 

@@ -41,7 +41,7 @@ def command(
     from fedml_filterfl.settings.files import parse_overrides
     from fedml_filterfl.studies.report import print_table
     from fedml_filterfl.studies.results import find_results, group_results
-    from fedml_filterfl.studies.study import Run, expand, locate_study
+    from fedml_filterfl.studies.study import Run, Stage, expand, locate_study
     from fedml_filterfl.studies.sweep import state, sweep
 
     if not dry_run:
@@ -53,7 +53,7 @@ def command(
     def plan() -> tuple[list[Run], list[Run]]:
         with downloads(allowed=not dry_run):
             runs = expand(path, out, parse_overrides(overrides), small)
-        first = [run for run in runs if run.is_pretraining]
+        first = [run for run in runs if run.stage != Stage.RESULT]
         return first, runs[len(first) :][index - 1 :: count]
 
     first, runs = plan()
@@ -64,10 +64,14 @@ def command(
         return
     interrupt_on_sigterm()
     try:
-        if any(state(run) != "finished" for run in first):
-            if sweep(first, 1):
-                sys.exit("The pretraining failed, and the other runs start from its model.")
-            _, runs = plan()
+        for stage in (Stage.PRETRAINING, Stage.RECORDING, Stage.ATTACK):
+            needed = [run for run in first if run.stage == stage]
+            if any(state(run) != "finished" for run in needed):
+                lacking = sweep(needed, jobs)
+                if stage == Stage.PRETRAINING:
+                    if len(lacking) == len(needed):
+                        sys.exit("The pretraining failed, and the other runs start from its model.")
+                    first, runs = plan()
         failed = sweep(runs, jobs)
     except KeyboardInterrupt:
         sys.exit("Stopped. The same command goes on from here.")

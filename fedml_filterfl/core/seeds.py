@@ -15,6 +15,11 @@ def derive_seed(seed: int, purpose: str, round: int = 0, client: int = 0) -> int
     return int.from_bytes(digest, "big") >> 1
 
 
+def chance(seed: int, purpose: str, round: int = 0, client: int = 0) -> float:
+    """Return one uniform draw from [0, 1)."""
+    return (derive_seed(seed, purpose, round, client) >> 10) / 2**53
+
+
 def generator(seed: int, purpose: str, round: int = 0, client: int = 0) -> torch.Generator:
     """Return a private CPU generator. Draw on the CPU, then move: every device sees the same."""
     return torch.Generator().manual_seed(derive_seed(seed, purpose, round, client))

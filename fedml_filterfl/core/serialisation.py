@@ -7,8 +7,12 @@ from typing import Any
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
+from xxhash import xxh3_64
 
 from fedml_filterfl.core.updates import State
+
+_BLANK = b"?" * 16
+"""Stands in a checksum's place while that is computed."""
 
 
 def pack(tensors: Mapping[str, Tensor], **facts: Any) -> bytes:
@@ -42,4 +46,19 @@ def unpack(content: bytes) -> tuple[State, dict[str, Any]]:
         }
     except (SafetensorError, AttributeError, KeyError, RuntimeError, TypeError) as error:
         raise ValueError(f"{type(error).__name__}: {error}") from error
+    return tensors, facts
+
+
+def seal(tensors: Mapping[str, Tensor], **facts: Any) -> bytes:
+    """Do as :func:`pack`, with a checksum of the whole result among the facts."""
+    content = pack(tensors, **facts, checksum=_BLANK.decode())
+    return content.replace(_BLANK, xxh3_64(content).hexdigest().encode(), 1)
+
+
+def unseal(content: bytes) -> tuple[State, dict[str, Any]]:
+    """Do as :func:`unpack`, and raise ``ValueError`` for any damage."""
+    tensors, facts = unpack(content)
+    checksum = str(facts.get("checksum"))
+    if xxh3_64(content.replace(checksum.encode(), _BLANK, 1)).hexdigest() != checksum:
+        raise ValueError("its checksum is wrong")
     return tensors, facts

@@ -11,6 +11,7 @@ from fedml_filterfl.core.devices import training_device
 from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.core.registry import MODELS, call_registered, is_ours
 from fedml_filterfl.data.base import ClientData, ImageData, Shape, Share
+from fedml_filterfl.data.cameras import camera_owners, photograph
 from fedml_filterfl.data.loading import Origin, load_data
 from fedml_filterfl.data.partition import partition
 from fedml_filterfl.models.base import (
@@ -51,10 +52,17 @@ def load_task(settings: Settings) -> Task:
     shares = _share_out(data, settings)
     labels, classes = data.train_labels.cpu().long(), data.classes
     counts = torch.stack([labels[rows].bincount(minlength=classes) for rows in shares])
-    model = _build_model(data, settings, device)
+    model = build_model(data.shape, classes, (data.mean, data.std), settings, device)
     data = data.to(device)
+    clients = [Share(data.train_images, data.train_labels, rows, data.augment) for rows in shares]
+    for client in camera_owners(len(shares), settings.feature_skew, settings.random_seed):
+        rows = shares[client]
+        images = photograph(data.train_images[rows], settings.random_seed, client)
+        clients[client] = Share(
+            images, data.train_labels[rows], torch.arange(len(rows)), data.augment
+        )
     return Task(
-        [Share(data.train_images, data.train_labels, rows, data.augment) for rows in shares],
+        clients,
         data.test_images,
         data.test_labels,
         model,
@@ -96,14 +104,21 @@ def build_network(shape: Shape, classes: int, settings: Settings) -> nn.Module:
     return model
 
 
-def _build_model(data: ImageData, settings: Settings, device: torch.device) -> nn.Module:
-    name, shape, classes = settings.model, data.shape, data.classes
+def build_model(
+    shape: Shape,
+    classes: int,
+    normalisation: tuple[Sequence[float], Sequence[float]],
+    settings: Settings,
+    device: torch.device,
+) -> nn.Module:
+    """Return the run's first model, checked. It takes pixels."""
+    name = settings.model
     if settings.model_width and is_ours(MODELS[name]):
         with torch.device("meta"):
             check_memory(build_network(shape, classes, settings), settings, device)
     # Lazy layers draw their weights in the first forward pass, so that is seeded too.
     with seeds.global_randomness(seeds.generator(settings.random_seed, "model")):
-        model = take_pixels(build_network(shape, classes, settings), data.mean, data.std).to(device)
+        model = take_pixels(build_network(shape, classes, settings), *normalisation).to(device)
         model = fastest_layout(model, shape, classes, name)
         check_memory(model, settings, device)
         check_training(model, shape, classes, name)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from fedml_filterfl.core import seeds
 from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.core.updates import State, Weights, trainable
 from fedml_filterfl.data.base import Batch, ClientData
@@ -15,6 +16,14 @@ from fedml_filterfl.models.base import first_order
 from fedml_filterfl.settings import Settings
 
 Prepare = Callable[[Tensor, Tensor], Batch]
+
+
+def epochs_of(client: int | None, epochs: int | tuple[int, int], seed: int) -> int:
+    """Return a client's epochs. Its place in a range is the same in every round."""
+    if isinstance(epochs, int):
+        return epochs
+    place = 0.5 if client is None else seeds.chance(seed, "epochs", client=client)
+    return epochs[0] + int(place * (epochs[1] - epochs[0] + 1))
 
 
 @dataclass(frozen=True)
@@ -33,10 +42,10 @@ class Recipe:
     """Run the forward pass in mixed precision."""
 
     @classmethod
-    def honest(cls, settings: Settings, round: int) -> Recipe:
-        """Return what an honest client does in ``round``."""
+    def honest(cls, settings: Settings, round: int, client: int | None = None) -> Recipe:
+        """Return what an honest client does in ``round``; with no ``client``, a middling one."""
         return cls(
-            settings.epochs,
+            epochs_of(client, settings.epochs, settings.random_seed),
             settings.batch_size,
             settings.learning_rate * settings.lr_decay ** (round - 1),
             settings.momentum,

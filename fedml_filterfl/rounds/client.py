@@ -25,6 +25,8 @@ class Assignment:
     """What the client kept from its last local round."""
     coalition: State | None = None
     """The attackers' shared state if this local round is an attack, and otherwise None."""
+    dropped: bool = False
+    """The client drops out. FedML waits for every slot, so it answers without training."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Worker:
             self.model,
             to_device(weights, device),
             self._task.clients[client],
-            Recipe.honest(self._settings, round),
+            Recipe.honest(self._settings, round, client),
             seeds.generator(self._settings.random_seed, purpose, round, client),
             to_device(assignment.memory, device),
         )
@@ -72,6 +74,8 @@ class Worker:
     def play(self, assignment: Assignment, weights: Weights, adversary: Adversary | None) -> Upload:
         """Train honestly or attack, as the assignment says."""
         local = self.begin(assignment, weights)
+        if assignment.dropped:
+            return Upload(local.client, dict(local.received), len(local.data))
         with seeds.global_randomness(local.generator):
             if assignment.coalition is None:
                 return self.train(local, None)

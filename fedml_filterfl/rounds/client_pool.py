@@ -65,6 +65,8 @@ class ClientPool:
         return [done.get(a.client) or self.leader.play(a, weights, adversary) for a in assignments]
 
     def _goes_together(self, assignment: Assignment) -> bool:
+        if assignment.dropped:
+            return False
         return self._honest_together if assignment.coalition is None else self._attack_together
 
 

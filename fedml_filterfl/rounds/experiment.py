@@ -9,10 +9,11 @@ from functools import cached_property
 from fedml_filterfl.attacks.adversary.coalition import Adversary
 from fedml_filterfl.core.devices import defense_device, keep_freed_memory, make_current
 from fedml_filterfl.core.digests import digest
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.defenses.base import Defense
 from fedml_filterfl.defenses.common.build import build_defense
 from fedml_filterfl.learning.task import Task, load_task
-from fedml_filterfl.learning.training import LocalRound, fit
+from fedml_filterfl.learning.training import LocalRound, epochs_of, fit
 from fedml_filterfl.rounds.client import Assignment, Worker
 from fedml_filterfl.rounds.privacy_check import check_privacy
 from fedml_filterfl.rounds.server import Server
@@ -22,6 +23,7 @@ from fedml_filterfl.runs.folder import RunFolder, check_vacant, claim_folder
 from fedml_filterfl.runs.identity import Identity
 from fedml_filterfl.runs.inputs import Identifier
 from fedml_filterfl.runs.recorder import Recorder
+from fedml_filterfl.runs.recording import Recording, check_room
 from fedml_filterfl.runs.resume import check_resumable
 from fedml_filterfl.settings.config import Config
 
@@ -61,11 +63,17 @@ class Experiment:
         """What makes another run the same as this one."""
         return Identifier()(self.config, self.task)
 
+    @property
+    def devices(self) -> dict[str, str]:
+        """Where the clients train, and where the defense runs."""
+        return {"training": str(self.task.device), "defense": str(self.defense.setup.device)}
+
     def workload(self, assignment: Assignment) -> int:
         """Estimate how many images a local round passes through the model."""
         settings = self.config.settings
         epochs = settings.epochs if assignment.coalition is None else settings.attack_epochs
-        return epochs * len(self.task.clients[assignment.client])
+        epochs = epochs_of(assignment.client, epochs, settings.random_seed)
+        return 0 if assignment.dropped else epochs * len(self.task.clients[assignment.client])
 
     def worker(self, train_honestly: Callable[[LocalRound], None] = fit) -> Worker:
         """Return something that plays clients."""
@@ -74,8 +82,8 @@ class Experiment:
     @contextmanager
     def serve(self) -> Iterator[tuple[Server, RunFolder]]:
         """Claim the run folder and yield the server. A clean exit completes the folder."""
-        devices = {"training": str(self.task.device), "defense": str(self.defense.setup.device)}
         config = self.config
+        room = check_room(config.settings, self.task) if config.settings.record_uploads else None
         with claim_folder(config) as home:
             identity = self.identity
             if self.resume and home.started:
@@ -88,7 +96,13 @@ class Experiment:
                 identity = folder.identity().continued_as(identity)
             checkpoints = Checkpoints(folder, fingerprint(identity, self.task))
             resumed = checkpoints.load()
-            with Recorder(config, identity, folder, devices, checkpoints, resumed) as recorder:
+            recording = Recording(home)
+            if room and resumed and recording.first_missing(resumed.facts["round"]):
+                raise InputError(f"{home.path} has rounds that were not recorded; record a new run")
+            with Recorder(config, identity, folder, self.devices, checkpoints, resumed) as recorder:
+                if room:
+                    recorder.say(room)
+                    recorder.record_uploads(recording)
                 server = Server(config.settings, self.task, self.defense, self.adversary, recorder)
                 malicious = self.adversary.malicious if self.adversary else ()
                 recorder.describe_clients(self.task.label_counts, malicious)

@@ -3,15 +3,16 @@
 import copy
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from fedml_filterfl.attacks.adversary.coalition import Adversary
 from fedml_filterfl.core import seeds
-from fedml_filterfl.core.screening import find_fault
+from fedml_filterfl.core.screening import SCREENED, find_fault
 from fedml_filterfl.core.updates import Layout, State, Weights, nest, snapshot, to_device, unnest
 from fedml_filterfl.defenses.base import Decision, Defense, Round, Verdict, verdict_of
 from fedml_filterfl.defenses.ideal import Ideal
@@ -22,7 +23,13 @@ from fedml_filterfl.models.weights import renamed
 from fedml_filterfl.rounds.client import Assignment, Upload, Worker
 from fedml_filterfl.runs.checkpoint import Checkpoint
 from fedml_filterfl.runs.recorder import Recorder
+from fedml_filterfl.runs.recording import RecordedRound, describe
 from fedml_filterfl.settings import Settings
+
+NO_FEEDBACK = (
+    "This is a replay: a miss changes no later upload, so it has no MA or ASR. Confirm what it "
+    "shows in a whole run."
+)
 
 
 class Server:
@@ -51,6 +58,10 @@ class Server:
         self.assignments: list[Assignment] = []
         self.decisions: dict[int, Decision] = {}
         """By client. Empty until the open round has been aggregated."""
+        self.aggregated = False
+        self._poisoned: Collection[int] = ()
+        self._about: Mapping[str, Any] = {}
+        """In a replay of uploads that were not made here, what their recording says of them."""
 
     @property
     def finished(self) -> bool:
@@ -64,17 +75,21 @@ class Server:
     def open_round(self) -> None:
         """Start the next round: set ``assignments``, and ``weights`` to send with them."""
         self.round += 1
-        self.decisions = {}
+        self.decisions, self.aggregated = {}, False
         with self._step("defense", "broadcast") as generator:
             sent = self._defense.before_broadcast(self.weights, self.round, generator)
             self.weights = self._layout.conform(sent, self.weights)
         with self._step("train", "sampling") as generator:
             order = torch.randperm(len(self._task.clients), generator=generator)
             clients = sorted(order[: self._settings.client_num_per_round].tolist())
-            coalition = {}
-            if adversary := self._adversary:
-                clients = adversary.enlist(self.round, clients)
-                attackers = [c for c in clients if adversary.poisons(self.round, c)]
+            coalition, adversary = {}, self._adversary
+            clients = adversary.enlist(self.round, clients) if adversary else clients
+            dropped = set(filter(self._drops_out, clients))
+            if adversary:
+                dropped = adversary.drop(dropped)
+                attackers = [
+                    c for c in clients if adversary.poisons(self.round, c) and c not in dropped
+                ]
                 adversary.prepare(
                     self.round,
                     attackers,
@@ -82,26 +97,40 @@ class Server:
                 )
                 coalition = dict.fromkeys(attackers, adversary.state_dict())
         self.assignments = [
-            Assignment(self.round, c, self._memories.get(c, {}), coalition.get(c)) for c in clients
+            Assignment(self.round, c, self._memories.get(c, {}), coalition.get(c), c in dropped)
+            for c in clients
         ]
+        self._poisoned = () if adversary and adversary.is_placebo else set(coalition)
         self._opened_at = time.perf_counter()
+
+    def reopen(self, recorded: RecordedRound, attacking: bool) -> None:
+        """Open a recorded round: as it was, or if ``attacking`` with this server's adversary."""
+        self.weights = to_device(recorded.previous, self._task.device)
+        if attacking:
+            self.round = recorded.number - 1
+            self.open_round()
+        else:
+            self.round, self._poisoned, self._about = (
+                recorded.number,
+                recorded.poisoned,
+                recorded.about,
+            )
+            self.decisions = {c: Decision.screened(fault) for c, fault in recorded.faults.items()}
+            self._opened_at = time.perf_counter()
 
     def aggregate(self, uploads: Sequence[Upload]) -> Weights:
         """Screen the uploads, let the defense judge the rest, and return the new model."""
         self._seconds["train"] += time.perf_counter() - self._opened_at
+        self.aggregated = True
+        dropped = {assignment.client for assignment in self.assignments if assignment.dropped}
+        uploads = sorted((u for u in uploads if u.client not in dropped), key=lambda u: u.client)
         self._memories |= {upload.client: upload.memory for upload in uploads if upload.memory}
+        with self._step("defense", "screening"):
+            sound = self._screen(uploads)
+        self._recorder.keep_uploads(lambda: self._as_recorded(sound))
+        if not sound:
+            return self.weights
         with self._step("defense", "defense") as generator:
-            sound = []
-            for upload in sorted(uploads, key=lambda upload: upload.client):
-                if fault := find_fault(upload.weights, self.weights):
-                    self.decisions[upload.client] = Decision.screened(fault)
-                    self._recorder.say(f"Round {self.round}: client {upload.client}: {fault}")
-                else:
-                    weights = to_device(upload.weights, self._task.device)
-                    weights = self._layout.conform(weights, self.weights)
-                    sound.append(replace(upload, weights=weights))
-            if not sound:
-                return self.weights
             verdict = self._defend(sound, generator)
         self.decisions |= zip((u.client for u in sound), verdict.decisions, strict=True)
         self._recorder.keep_pictures(verdict.pictures)
@@ -116,8 +145,12 @@ class Server:
         self.weights = snapshot(self._model)
         with self._step("evaluate", "evaluate"):
             metrics = self._evaluate()
-        self._recorder.record(self.round, self.decisions, self._poisoned(), metrics, self._seconds)
+        self.record(metrics)
         self._recorder.checkpoint(self._state, last=self.finished)
+
+    def record(self, metrics: Mapping[str, float] | None = None) -> None:
+        """Write the round's decisions, and its ``metrics`` if the model was tested."""
+        self._recorder.record(self.round, self.decisions, self._poisoned, metrics, self._seconds)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Go back to the end of the checkpoint's round."""
@@ -140,6 +173,42 @@ class Server:
         parts = (self._defense, self._adversary)
         cautions = [*self._task.cautions, *(c for part in parts if part for c in part.cautions())]
         self._recorder.finish(self.weights, self._seconds, facts, cautions)
+
+    def finish_replay(self) -> None:
+        """Write the summary and the report of a replay, which has no model of its own."""
+        cautions = [*self._description()["cautions"], *self._defense.cautions(), NO_FEEDBACK]
+        self._recorder.finish(None, self._seconds, {}, cautions)
+
+    def _screen(self, uploads: Sequence[Upload]) -> list[Upload]:
+        """Return the uploads that are well formed, with what does not train as it was."""
+        sound = []
+        for upload in uploads:
+            if fault := find_fault(upload.weights, self.weights):
+                self.decisions[upload.client] = Decision.screened(fault)
+                self._recorder.say(f"Round {self.round}: client {upload.client}: {fault}")
+            else:
+                weights = to_device(upload.weights, self._task.device)
+                sound.append(replace(upload, weights=self._layout.conform(weights, self.weights)))
+        return sound
+
+    def _as_recorded(self, sound: Sequence[Upload]) -> RecordedRound:
+        return RecordedRound(
+            self.round,
+            self.weights,
+            {upload.client: upload.weights for upload in sound},
+            {upload.client: upload.samples for upload in sound},
+            {client: d.reason.removeprefix(SCREENED) for client, d in self.decisions.items()},
+            self._poisoned,
+            self._description(),
+        )
+
+    def _description(self) -> Mapping[str, Any]:
+        attack = self._adversary.cautions_on_uploads() if self._adversary else []
+        return self._about or describe(self._task, [*self._task.cautions, *attack])
+
+    def _drops_out(self, client: int) -> bool:
+        luck = seeds.chance(self._settings.random_seed, "dropout", self.round, client)
+        return luck < self._settings.client_dropout
 
     def _state(self) -> Checkpoint:
         tensors = nest("model", self.weights) | nest("defense", self._defense.state_dict())
@@ -168,7 +237,7 @@ class Server:
             generator,
         )
         if type(self._defense) is Ideal:
-            return self._defense.aggregate_knowing(round, self._poisoned())
+            return self._defense.aggregate_knowing(round, self._poisoned)
         return verdict_of(self._defense, round)
 
     def _test_is_due(self) -> bool:
@@ -182,11 +251,6 @@ class Server:
         model = self._defense.deployed(self._model)
         ma = accuracy(model, self._task.test_images, self._task.test_labels)
         return {"ma": ma} | (adversary.evaluate(model) if adversary else {})
-
-    def _poisoned(self) -> set[int]:
-        if self._adversary and self._adversary.is_placebo:
-            return set()
-        return {a.client for a in self.assignments if a.coalition is not None}
 
     @contextmanager
     def _step(self, account: str, purpose: str) -> Iterator[torch.Generator]:

@@ -6,10 +6,9 @@ from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import load_file
-from xxhash import xxh3_64
 
 from fedml_filterfl.core.errors import InputError
-from fedml_filterfl.core.serialisation import pack, unpack
+from fedml_filterfl.core.serialisation import seal, unpack, unseal
 from fedml_filterfl.core.updates import State
 from fedml_filterfl.runs.folder import RunFolder
 
@@ -18,8 +17,6 @@ FORMAT_VERSION = 2
 """Version 1 has no checksum, and a digest of the test set in place of the run's identity."""
 TIME_SHARE = 0.02
 """The part of a run's time that may go into checkpoints."""
-BLANK = "?" * 16
-"""Stands in the checksum's place while that is computed, so that it covers the whole file."""
 
 
 @dataclass(frozen=True)
@@ -47,9 +44,7 @@ class Checkpoints:
         """Replace the checkpoint in one step."""
         started = time.monotonic()
         facts = checkpoint.facts | {"format_version": FORMAT_VERSION, "data": self._fingerprint}
-        content = pack(checkpoint.tensors, **facts, checksum=BLANK)
-        checksum = xxh3_64(content).hexdigest()
-        self._folder.write(NAME, content.replace(BLANK.encode(), checksum.encode(), 1))
+        self._folder.write(NAME, seal(checkpoint.tensors, **facts))
         self._due_at = started + (time.monotonic() - started) / TIME_SHARE
 
     def load(self) -> Checkpoint | None:
@@ -72,9 +67,7 @@ def read(folder: RunFolder) -> Checkpoint | None:
         if (version := facts["format_version"]) not in (1, 2):
             raise InputError(f"{path} has format version {version}, and this release reads 1 and 2")
         if version > 1 or "checksum" in facts:
-            blanked = content.replace(facts["checksum"].encode(), BLANK.encode(), 1)
-            if xxh3_64(blanked).hexdigest() != facts["checksum"]:
-                raise ValueError("its checksum is wrong")
+            unseal(content)
         elif folder.finished:
             final = load_file(folder.path / "model.safetensors")
             if not all(tensors[f"model/{name}"].equal(final[name]) for name in final):

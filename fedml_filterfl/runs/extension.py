@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fedml_filterfl.runs import checkpoint
 from fedml_filterfl.runs.folder import IDENTITY, RunFolder, writing
+from fedml_filterfl.runs.recording import UPLOADS, link
 from fedml_filterfl.settings.files import EXTENSION, LOCK
 
 
@@ -34,6 +35,8 @@ def fork(home: RunFolder, path: Path) -> None:
         for name in (checkpoint.NAME, IDENTITY, "config.yaml"):
             if (home.path / name).exists():
                 shutil.copy2(home.path / name, partial)
+        if path.parent != home.path and (home.path / UPLOADS).is_dir():
+            shutil.copytree(home.path / UPLOADS, partial / UPLOADS, copy_function=link)
         partial.rename(path)
 
 

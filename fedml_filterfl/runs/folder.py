@@ -139,11 +139,11 @@ def check_vacant(path: Path | None) -> None:
 
 
 @contextmanager
-def claim_folder(config: Config) -> Iterator[RunFolder]:
+def claim_folder(config: Config, suffix: str = "") -> Iterator[RunFolder]:
     """Make the run's folder if need be, and keep other runs out of it."""
     path = config.settings.run_dir
     try:
-        path = path or _new_folder(DEFAULT_PARENT.absolute(), config.label)
+        path = path or _new_folder(DEFAULT_PARENT.absolute(), config.label + suffix)
         path.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path / LOCK)
         lock.acquire(blocking=False)

@@ -7,7 +7,8 @@ import platform
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
-from importlib.metadata import version
+from functools import partial
+from importlib.metadata import distributions
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,23 @@ from fedml_filterfl.runs.checkpoint import Checkpoint, Checkpoints
 from fedml_filterfl.runs.folder import FORMAT_VERSION, RunFolder
 from fedml_filterfl.runs.identity import Identity
 from fedml_filterfl.runs.progress import RoundBar
+from fedml_filterfl.runs.recording import RecordedRound, Recording
 from fedml_filterfl.runs.summary import cautions_on, measure
 from fedml_filterfl.runs.tracking import tracking
 from fedml_filterfl.settings.config import Config
 
 STEPS = ("train", "defense", "evaluate")
 TABLES = ("metrics.csv", "decisions.csv")
+DECISION_COLUMNS = (
+    "round",
+    "client",
+    "malicious",
+    "score",
+    "excluded",
+    "suspected_class",
+    "reason",
+    "weight",
+)
 
 
 def to_safetensors(tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
@@ -54,8 +66,8 @@ class Recorder:
         identity: Identity,
         folder: RunFolder,
         devices: Mapping[str, str],
-        checkpoints: Checkpoints,
-        resumed: Checkpoint | None,
+        checkpoints: Checkpoints | None = None,
+        resumed: Checkpoint | None = None,
     ) -> None:
         """Put the folder back as it was at ``resumed``, or with None as before round 1."""
         self._identity, home = identity, config.settings.run_dir or folder.path
@@ -66,8 +78,11 @@ class Recorder:
         self._pictures: State = {}
         self._checkpoints = checkpoints
         self._tables = {name: bytearray() for name in TABLES}
+        self._keep: Callable[[RecordedRound], None] | None = None
         if resumed:
             self._restore(resumed)
+        else:
+            self._tables["decisions.csv"] += ",".join(DECISION_COLUMNS).encode() + b"\n"
         folder.begin(config, identity)
         for name, content in self._tables.items():
             if content:
@@ -103,6 +118,15 @@ class Recorder:
             lines = (",".join(map(str, row)) + "\n" for row in rows)
             self._folder.write("clients.csv", ",".join(header) + "\n" + "".join(lines))
 
+    def record_uploads(self, recording: Recording, source: Recording | None = None) -> None:
+        """From now on store every round, less what it shares with that of ``source``."""
+        self._keep = partial(recording.write, source=source)
+
+    def keep_uploads(self, round: Callable[[], RecordedRound]) -> None:
+        """Store a round, if that was asked for."""
+        if self._keep:
+            self._keep(round())
+
     def keep_pictures(self, pictures: Mapping[str, tuple[Tensor, Tensor]]) -> None:
         """Hold the latest pictures under each title for the report."""
         for title, (images, classes) in pictures.items():
@@ -130,7 +154,8 @@ class Recorder:
             }
             for client, decision in sorted(decisions.items())
         ]
-        self._append("decisions.csv", rows)
+        if rows:
+            self._append("decisions.csv", rows)
         if metrics:
             figures = {name: f"{value:.4f}" for name, value in metrics.items()}
             timings = {f"{step}_seconds": f"{seconds[step]:.3f}" for step in STEPS}
@@ -141,7 +166,7 @@ class Recorder:
 
     def checkpoint(self, server: Callable[[], Checkpoint], last: bool) -> None:
         """Save the server's state and the results so far, if it is time or the ``last`` round."""
-        if last or self._checkpoints.due:
+        if self._checkpoints and (last or self._checkpoints.due):
             state = server()
             tables = {n: torch.tensor(np.frombuffer(t, np.uint8)) for n, t in self._tables.items()}
             facts = {"excluded": self._excluded, "elapsed": time.perf_counter() - self._started}
@@ -150,24 +175,26 @@ class Recorder:
 
     def finish(
         self,
-        weights: Weights,
+        weights: Weights | None,
         seconds: Mapping[str, float],
         facts: Mapping[str, object],
         cautions: Sequence[str],
     ) -> None:
-        """Write the model, the summary and the report."""
+        """Write the model, the summary and the report. A replay has no ``weights``."""
         from fedml_filterfl.runs.report import render_report
 
         folder = self._folder
-        folder.write("model.safetensors", to_safetensors(weights))
+        if weights:
+            folder.write("model.safetensors", to_safetensors(weights))
         if self._pictures:
             folder.write("pictures.safetensors", to_safetensors(self._pictures))
         timings = {step: seconds[step] for step in STEPS}
         timings["total"] = time.perf_counter() - self._started
-        figures = measure(folder.table("metrics"), folder.table("decisions"))
+        figures = measure(folder.table("metrics") if weights else None, folder.table("decisions"))
         summary = {
             "format_version": FORMAT_VERSION,
             "label": self._config.label,
+            "rounds": self._rounds,
             **figures,
             **facts,
             "cautions": [*cautions, *cautions_on(figures), *self._identity.cautions()],
@@ -176,7 +203,11 @@ class Recorder:
             "versions": {
                 "fedml_filterfl": __version__,
                 "python": platform.python_version(),
-                **{name: version(name) for name in ("fedml", "torch", "numpy")},
+                **{
+                    n: d.version
+                    for n in ("fedml", "torch", "numpy")
+                    for d in [*distributions(name=n)][:1]
+                },
             },
         }
         folder.write("report.html", render_report(folder, summary))

@@ -31,13 +31,13 @@ def render_page(template: str, **values: Any) -> str:
 
 def render_report(folder: RunFolder, summary: Mapping[str, Any]) -> str:
     """Return the page of a run, from the files in its folder."""
-    metrics, decisions = folder.table("metrics"), folder.table("decisions")
+    decisions, tested = folder.table("decisions"), summary["ma"] is not None
     return render_page(
         "runs/report.html",
         summary=summary,
         settings=folder.settings(),
         config=(folder.path / "config.yaml").read_text(encoding="utf-8"),
-        curves=_figure_uri(figures.curves(metrics)),
+        curves=_figure_uri(figures.curves(folder.table("metrics"))) if tested else None,
         scores=_figure_uri(figures.scores(decisions)) if decisions["score"].count() else None,
         reasons=decisions["reason"][decisions["excluded"] == 1].value_counts().to_dict(),
         pictures=_pictures(folder),

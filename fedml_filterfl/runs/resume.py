@@ -35,6 +35,7 @@ def prepare(config: Config, resume: bool, identify: Identify) -> tuple[Config, R
         # With no identity, only its checkpoint can tell whether data from elsewhere is the same.
         moved = stored["data_cache_dir"] != str(config.settings.data_cache_dir)
         doubtful = moved and folder.identity().contents is None
+        doubtful |= config.settings.record_uploads and not stored.get("record_uploads")
         return config, folder if folder.finished and not doubtful else None
     if folder.in_sweep:  # which keeps its own run
         longer = path.with_name(f"{path.name}-{rounds}rounds")
@@ -45,8 +46,10 @@ def prepare(config: Config, resume: bool, identify: Identify) -> tuple[Config, R
 
 
 def as_begun(config: Config, folder: RunFolder) -> Config:
-    """Give a run that is older than a key the value that it then had, unless the config sets it."""
+    """Go on recording, and keep an older run's defaults, unless the config says otherwise."""
     stored = folder.settings()
+    if stored.get("record_uploads") and "record_uploads" not in config.settings.model_fields_set:
+        config = config.updated(record_uploads=True)
     older = files.EARLIER_DEFAULTS.keys() - config.settings.model_fields_set
     return config.updated(**{k: stored.get(k, files.EARLIER_DEFAULTS[k]) for k in older})
 

@@ -1,5 +1,6 @@
 """A run's headline figures, from its two tables."""
 
+import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,20 +14,18 @@ FAR_APART = 2.0
 """Points between a headline figure and the final model's that a reader must be told of."""
 
 
-def measure(metrics: pd.DataFrame, decisions: pd.DataFrame) -> dict[str, Any]:
+def measure(metrics: pd.DataFrame | None, decisions: pd.DataFrame) -> dict[str, Any]:
     """Return the figures of ``summary.json``, in per cent. One that does not apply is None.
 
     An upload that screening removed is neither the defense's catch nor its false alarm.
     """
-    last = metrics.tail(LAST_EVALUATIONS)
     screened = decisions.reason.astype(str).str.startswith(SCREENED)
     poisoned, honest = (decisions.malicious == kind for kind in (1, 0))
     return {
-        "rounds": int(metrics["round"].iloc[-1]),
-        **{name: _mean(last[name]) for name in metrics if name.startswith(("ma", "asr"))},
-        **{f"final_{name}": _mean(last[name].tail(1)) for name in ("ma", "asr")},
+        **({"ma": None, "asr": None} if metrics is None else _of_the_model(metrics)),
         "far": _mean(100 * (1 - decisions.excluded[poisoned & ~screened])),
         "frr": _mean(100 * decisions.excluded[honest & ~screened]),
+        **_of_the_scores(ranked_scores(decisions)),
         "uploads": {
             "poisoned": int(poisoned.sum()),
             "poisoned_screened": int((poisoned & screened).sum()),
@@ -35,6 +34,35 @@ def measure(metrics: pd.DataFrame, decisions: pd.DataFrame) -> dict[str, Any]:
             "honest_screened": int((honest & screened).sum()),
             "honest_rejected": int(decisions.excluded[honest & ~screened].sum()),
         },
+    }
+
+
+def _of_the_model(metrics: pd.DataFrame) -> dict[str, float | None]:
+    last = metrics.tail(LAST_EVALUATIONS)
+    means = {name: _mean(last[name]) for name in metrics if name.startswith(("ma", "asr"))}
+    return means | {f"final_{name}": _mean(last[name].tail(1)) for name in ("ma", "asr")}
+
+
+def ranked_scores(decisions: pd.DataFrame) -> pd.DataFrame:
+    """Return the uploads that a defense has judged, with their ``rank``; none if it has no scores.
+
+    One with no score, such as a banned client's, ranks last if accepted and first if excluded.
+    """
+    judged = decisions[~decisions.reason.astype(str).str.startswith(SCREENED)]
+    scores = judged.score.astype(float).fillna((judged.excluded - 0.5) * math.inf)
+    return judged.assign(rank=scores.rank())[: len(judged) if judged.score.count() else 0]
+
+
+def _of_the_scores(ranked: pd.DataFrame) -> dict[str, float | None]:
+    poisoned, honest = (ranked["rank"][ranked.malicious == kind] for kind in (1, 0))
+    if poisoned.empty or honest.empty:
+        return {"auc": None, "tpr_at_1": None}
+    beaten = poisoned.mean() - (len(poisoned) + 1) / 2  # Mann and Whitney's U, for each
+    # Over this lie at most 1 % of the honest uploads. Ties are never split.
+    threshold = honest.sort_values(ascending=False).iloc[len(honest) // 100]
+    return {
+        "auc": round(float(100 * beaten / len(honest)), 4),
+        "tpr_at_1": _mean(100 * (poisoned > threshold)),
     }
 
 

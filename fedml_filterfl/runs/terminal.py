@@ -8,13 +8,12 @@ from rich.table import Table
 
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.progress import percent
+from fedml_filterfl.runs.summary import still_moving
 
 
 def show_results(folders: Sequence[RunFolder]) -> None:
     """Print finished runs side by side, and where their reports are."""
     console = Console(markup=False, highlight=False)
-    from fedml_filterfl.runs.summary import still_moving
-
     summaries = [folder.results() for folder in folders]
     final = [("final_ma", "MA of the final model"), ("final_asr", "ASR of the final model")]
     table = Table("", box=box.SIMPLE_HEAD)
@@ -28,8 +27,10 @@ def show_results(folders: Sequence[RunFolder]) -> None:
         ("asr_floor", "ASR with no backdoor"),
         ("far", "Poisoned accepted"),
         ("frr", "Honest rejected"),
+        ("auc", "AUC of the score"),
+        ("tpr_at_1", "Caught at 1 % false alarms"),
     ):
-        if any(key in summary for summary in summaries):
+        if any(summary.get(key) is not None for summary in summaries):
             table.add_row(title, *(percent(summary.get(key)) for summary in summaries))
     table.add_row("Seconds", *(f"{summary['seconds']['total']:.1f}" for summary in summaries))
     console.print(table)

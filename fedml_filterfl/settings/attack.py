@@ -12,7 +12,7 @@ from pydantic import (
 )
 
 from fedml_filterfl.core.component import Options
-from fedml_filterfl.settings.types import AnyCase, Fraction, Name, Several
+from fedml_filterfl.settings.types import AnyCase, Epochs, Fraction, Name, Several
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ class AttackArgs(Options):
     """Share of an attacker's images that is poisoned, for all targets together. 0: a placebo."""
     attack_pool_data: bool = False
     """Attackers draw each epoch, as long as their own, from all the attackers' images."""
-    attack_epochs: PositiveInt = 6
-    """Local epochs of an attacker."""
+    attack_epochs: Epochs = 6
+    """Local epochs of an attacker, or a range as for `epochs`."""
     attack_learning_rate: PositiveFloat = 0.01
     """An attacker's rate in round 1."""
     attack_anneal: bool = False

@@ -78,6 +78,8 @@ class TrackingArgs(Options):
 
     run_dir: UserPath | None = None
     """A new or empty folder for the results. By default, a new one under `runs/`."""
+    record_uploads: bool = False
+    """Store each round's global model and uploads in the run folder, for `filterfl replay`."""
     enable_tensorboard: bool = False
     """Write metrics for TensorBoard, into the run folder."""
     enable_wandb: bool = False

@@ -41,6 +41,10 @@ class Config:
         """Return it with other values, which are not checked, for some shared settings."""
         return replace(self, settings=self.settings.model_copy(update=changes))
 
+    def without_attack(self) -> Config:
+        """Return it with nobody attacking."""
+        return replace(self.updated(enable_attack=False), attacks={})
+
     @property
     def label(self) -> str:
         """A short description, fit for a folder's name."""

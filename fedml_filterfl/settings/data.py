@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from fedml_filterfl.core.component import Options
-from fedml_filterfl.settings.types import AnyCase, Name, UserPath
+from fedml_filterfl.settings.types import AnyCase, Fraction, Name, UserPath
 
 
 class DataArgs(Options):
@@ -22,6 +22,8 @@ class DataArgs(Options):
     """The Dirichlet concentration. Smaller is more skewed."""
     partition_top_up: Annotated[Literal["same_class", "any_class"], AnyCase] = "same_class"
     """What fills a client up to 10 images. `any_class`, as before 0.5, lessens a strong skew."""
+    feature_skew: Fraction = 0.0
+    """Share of the clients whose images have a colour cast, blur and noise of their own."""
     image_size: int | None = Field(None, ge=4, le=512)
     """Resize all images to squares of this side. By default, the data set's own size."""
     augmentation: Annotated[Literal["auto", "none", "crop", "crop_flip"], AnyCase] = "auto"

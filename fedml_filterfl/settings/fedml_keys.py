@@ -32,5 +32,5 @@ ALL = CLOUD_SWITCHES | UNSUPPORTED_SWITCHES | WITHOUT_EFFECT
 
 def switched_on(values: Mapping[str, Any], keys: frozenset[str]) -> list[str]:
     """Return those of ``keys`` that ``values`` turns on."""
-    off = ("false", "no", "off", "0", "none", "")
+    off = ("false", "no", "off", "0", "0.0", "none", "")
     return sorted(key for key in keys if str(values.get(key)).lower() not in off)

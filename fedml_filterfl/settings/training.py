@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fedml_filterfl.core.component import Options
-from fedml_filterfl.settings.types import AnyCase, Several
+from fedml_filterfl.settings.types import AnyCase, Epochs, Several
 
 
 class CommonArgs(Options):
@@ -32,8 +32,10 @@ class TrainArgs(Options):
     """Average uploads equally, as the FilterFL paper does, or by sample count, as FedML does."""
     comm_round: PositiveInt = 100
     """Rounds. They are numbered from 1."""
-    epochs: PositiveInt = 2
-    """Local epochs of an honest client."""
+    client_dropout: float = Field(0.0, ge=0, lt=1)
+    """The chance that a sampled client sends nothing in that round."""
+    epochs: Epochs = 2
+    """Local epochs of an honest client. From a range such as `[1, 5]`, each draws its own once."""
     batch_size: PositiveInt = 64
     """Local batch size. The last, short batch is kept."""
     client_optimizer: Annotated[Literal["sgd", "adam"], AnyCase] = "sgd"

@@ -14,8 +14,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fedml_filterfl.runs.figures import BLUE, GREY, RED
+from fedml_filterfl.runs.summary import ranked_scores
 from fedml_filterfl.studies.results import Group, Result
-from fedml_filterfl.studies.tables import label_keys, row_label
+from fedml_filterfl.studies.tables import TITLES, label_keys, row_label
 
 MAX_PANELS = 48
 
@@ -36,7 +37,7 @@ def draw(groups: Sequence[Group]) -> Iterator[Drawing]:
     if not labelled:
         return
     yield _heat_map(list(labelled.values()), keys)
-    yield from _curves(labelled)
+    yield from _curves({label: g for label, g in labelled.items() if "replay_of" not in g.settings})
     yield from _scores(labelled)
     yield from _label_mix(list(labelled.values()))
 
@@ -50,9 +51,8 @@ def _heat_map(groups: Sequence[Group], keys: Sequence[str]) -> Drawing:
     rows, columns = (list(dict.fromkeys(cell[side] for cell in cells)) for side in (0, 1))
     width, height = min(60, 4 + 0.7 * len(columns)), min(60, 2 * (1.6 + 0.3 * len(rows)))
     figure = Figure(figsize=(max(width, 6), height), layout="constrained")
-    for axes, name, colours in zip(
-        figure.subplots(2), ("asr", "ma"), ("Oranges", "Blues"), strict=True
-    ):
+    shown = ("tpr_at_1", "auc") if all("replay_of" in g.settings for g in groups) else ("asr", "ma")
+    for axes, name, colours in zip(figure.subplots(2), shown, ("Oranges", "Blues"), strict=True):
         values = np.full((len(rows), len(columns)), np.nan)
         for (row, column), group in cells.items():
             if (mean := group.figure(name)[0]) is not None:
@@ -61,7 +61,7 @@ def _heat_map(groups: Sequence[Group], keys: Sequence[str]) -> Drawing:
                 colour = "white" if mean > 60 else "black"
                 axes.text(x, y, f"{mean:.1f}", ha="center", va="center", color=colour, size=9)
         axes.imshow(values, cmap=colours, vmin=0, vmax=100, aspect="auto")
-        axes.set_title(f"{name.upper()}, per cent", size=10)
+        axes.set_title(f"{TITLES[name]}, per cent", size=10)
         axes.set_yticks(range(len(rows)), [_wrap(r.removeprefix("defense "), 40) for r in rows])
         labels = [_wrap(column.removeprefix("attack "), 24) for column in columns]
         axes.set_xticks(range(len(columns)), labels, rotation=30, ha="right", size=9)
@@ -90,7 +90,9 @@ def _scores(labelled: dict[str, Group]) -> Iterator[Drawing]:
     from sklearn.metrics import auc, roc_curve
 
     tables = {
-        label: pd.concat(r.folder.table("decisions") for r in group.finished).dropna(subset="score")
+        label: ranked_scores(
+            pd.concat([r.folder.table("decisions") for r in group.finished], ignore_index=True)
+        )
         for label, group in labelled.items()
     }
     scored = {label: table for label, table in tables.items() if len(table)}
@@ -113,7 +115,7 @@ def _scores(labelled: dict[str, Group]) -> Iterator[Drawing]:
     ):
         for label, axes in panels:
             table = scored[label]
-            false, true, _ = roc_curve(table["malicious"], table["score"].rank())
+            false, true, _ = roc_curve(table["malicious"], table["rank"])
             axes.plot([0, 100], [0, 100], color=GREY, ls=":", lw=1)
             axes.plot(100 * false, 100 * true, color=BLUE)
             axes.plot(*(100 * table.groupby("malicious")["excluded"].mean()), "o", color=RED)

@@ -11,6 +11,7 @@ from fedml_filterfl.runs import checkpoint
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.identity import Identity
 from fedml_filterfl.runs.inputs import Identifier, changed_since, plain_task
+from fedml_filterfl.runs.replayable import replay_identity
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.config import Config
 
@@ -26,16 +27,18 @@ class Places:
             self._folders.setdefault(folder.identity().digest(), []).append(folder)
         self._taken = {folder.path.name for folder in started}
 
-    def place(self, config: Config, label: str) -> tuple[Config, Identity]:
-        """Return ``config`` with its ``run_dir``, and the identity of the run there."""
-        identity = self._identify(config)
+    def place(self, config: Config, label: str, source: Identity | None) -> tuple[Config, Identity]:
+        """Return ``config`` with its ``run_dir``, and the identity of that run or replay."""
+        identity = (
+            replay_identity(config, source, self._identify) if source else self._identify(config)
+        )
         if folders := self._folders.get(identity.digest()):
             return config.updated(run_dir=folders[0].path), identity
         unset = files.EARLIER_DEFAULTS.keys() - config.settings.model_fields_set
         earlier = config.updated(**{key: files.EARLIER_DEFAULTS[key] for key in unset})
         unrecorded = Identity.unrecorded(files.flatten(earlier.document()))
         for folder in self._folders.get(unrecorded.digest(), ()):
-            if _seems_current(folder, earlier):
+            if not source and _seems_current(folder, earlier):
                 return earlier.updated(run_dir=folder.path), unrecorded
         label = re.sub(r"[^\w+-]", "_", label)
         stem = f"{label}-seed{config.settings.random_seed}-{identity.digest()[:8]}"

@@ -97,7 +97,7 @@ def read_status(path: Path) -> dict[str, Any]:
 def _read_run(folder: RunFolder) -> Result:
     summary = folder.results() if folder.finished else None
     if summary:
-        steps = ("train", "defense")
+        steps = ["defense"] + ["train"] * (summary["ma"] is not None)  # a replay's is not a round's
         summary |= {f"{s}_seconds": summary["seconds"][s] / summary["rounds"] for s in steps}
     return Result(folder, folder.identity(), summary)
 
@@ -163,7 +163,7 @@ def _scope(key: str, settings: Mapping[str, str], defenses: Collection[str]) -> 
     """Return what two groups must share for ``key`` to be compared between them."""
     if key == "plugin_code":
         return "identity" in settings, *(settings[name] for name in LEADING_KEYS)
-    if key == "identity":
+    if key in ("identity", "replay_of"):
         return None
     if key == "data":
         return settings["dataset"], settings.get("image_size"), "identity" in settings

@@ -3,8 +3,9 @@
 import csv
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,13 +16,14 @@ from fedml_filterfl.core.component import Options
 from fedml_filterfl.core.errors import InputError, suggest, unknown_name
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.identity import Identity
+from fedml_filterfl.runs.replayable import check_defenses
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.config import Config, check_config
 from fedml_filterfl.settings.keys import known_keys
 from fedml_filterfl.studies.places import Places
 
 MAX_RUNS = 10_000
-FIGURES = ("ma", "asr", "far", "frr", "defense_seconds")
+FIGURES = ("ma", "asr", "auc", "tpr_at_1", "far", "frr", "defense_seconds")
 
 
 def _listed(value: Any) -> list[Any]:
@@ -45,6 +47,7 @@ class Variant(Options):
     settings: dict[str, Any] = Field(default_factory=dict)
     grid: dict[str, Axis] = Field(default_factory=dict)
     pretrain: dict[str, Any] | None = None
+    replay: Axis | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -63,6 +66,12 @@ class Study(Variant):
     small: Variant | None = None
 
 
+class Stage(IntEnum):
+    """What a run is for. Each stage needs the one before, and only the last is in the table."""
+
+    PRETRAINING, RECORDING, ATTACK, RESULT = range(4)
+
+
 @dataclass(frozen=True)
 class Run:
     """One run of a study, with ``run_dir`` set."""
@@ -73,7 +82,9 @@ class Run:
     identity: Identity
     published: Mapping[str, float]
     """The paper's figures for this case, if the study has them."""
-    is_pretraining: bool = False
+    stage: Stage = Stage.RESULT
+    source: Run | None = None
+    """The run that it replays."""
 
     @property
     def folder(self) -> RunFolder:
@@ -105,34 +116,42 @@ def locate_study(name: str) -> Path:
 
 
 def expand(path: Path, out: Path, overrides: Mapping[str, Any], small: bool = False) -> list[Run]:
-    """Return the study's runs, all checked, with any pretraining run first.
+    """Return the study's runs, all checked, in the order of their stages.
 
     An override of an axis replaces that axis: by its items if it is a list. The runs that start
     from a pretrained model get their lasting names only once that model is there.
     """
-    study = _read(path, small)
-    grid = study.grid | {k: _listed(v) for k, v in overrides.items() if k in study.grid}
-    overrides = {key: value for key, value in overrides.items() if key not in grid}
-    if not 0 < (count := math.prod(map(len, grid.values()))) <= MAX_RUNS:
+    study, overrides = _read(path, small), dict(overrides)
+    axes = study.grid | ({"defense_type": study.replay} if study.replay else {})
+    if study.replay and "defense_type" in study.grid:
+        raise InputError(f"{path} has 'replay', so it names its defenses there, not in its grid")
+    for key in overrides.keys() & axes.keys():
+        # In a study that replays, naming an item keeps the settings that go with it.
+        known = {str(i.get(key)): i for i in axes[key] if study.replay and isinstance(i, dict)}
+        axes[key] = [known.get(str(item), item) for item in _listed(overrides.pop(key))]
+    count = math.prod(map(len, axes.values()))
+    defenses, grid = axes.pop("defense_type") if study.replay else None, axes
+    if not 0 < count <= MAX_RUNS:
         raise InputError(f"{path} expands to {count} runs; a study may have 1 to {MAX_RUNS}")
     planner = _Planner(path, out.absolute(), study, overrides)
 
-    runs, shared = [], {}
-    if study.pretrain is not None:
-        runs.append(planner.plan({}, files.flatten(study.pretrain)))
-        shared["initial_model"] = str(runs[0].folder.path / "model.safetensors")
+    runs: list[Run] = []
     problems: list[str] = []
     for combination in itertools.product(*grid.values()):
-        case = dict(shared)
-        for key, value in zip(grid, combination, strict=True):
-            case |= files.flatten(value) if isinstance(value, dict) else {key: value}
         try:
-            runs.append(planner.plan(case))
+            case, first = planner.case(dict(zip(grid, combination, strict=True)))
+            runs += first + (planner.replays(case, defenses) if defenses else [planner.plan(case)])
         except InputError as error:
             problems += error.problems
     if problems:
         raise InputError(*dict.fromkeys(problems))
-    return list({run.name: run for run in runs}.values())
+    by_stage = sorted(runs, key=lambda run: run.stage)
+    return list({run.name: run for run in by_stage}.values())
+
+
+def _settings(key: str, item: Any) -> dict[str, Any]:
+    """Return what one item of an axis sets."""
+    return files.flatten(item) if isinstance(item, dict) else {key: item}
 
 
 def _read(path: Path, small: bool) -> Variant:
@@ -142,7 +161,7 @@ def _read(path: Path, small: bool) -> Variant:
         raise InputError(
             *(
                 f"{path}: unknown key '{item['loc'][-1]}'; a study has base, settings, grid, "
-                f"pretrain and small.{suggest(str(item['loc'][-1]), Study.model_fields)}"
+                f"pretrain, replay and small.{suggest(str(item['loc'][-1]), Study.model_fields)}"
                 if item["type"] == "extra_forbidden"
                 else f"{path}: {'.'.join(map(str, item['loc']))}: {item['msg']}"
                 for item in error.errors()
@@ -164,6 +183,7 @@ class _Planner:
         self._places = Places(out)
         self._folder, self._study, self._overrides = path.parent, study, overrides
         self._bases: dict[str, tuple[Path, dict[str, Any]]] = {}
+        self._pretrained: dict[str, Run] = {}
         self._table = path.with_suffix(".csv")
 
     @cached_property
@@ -171,9 +191,47 @@ class _Planner:
         """Read once a run's plugins are loaded, as their settings may be columns."""
         return _read_published(self._table)
 
-    def plan(self, case: Mapping[str, Any], pretraining: Mapping[str, Any] | None = None) -> Run:
+    def case(self, items: Mapping[str, Any]) -> tuple[dict[str, Any], list[Run]]:
+        """Return the settings that an item of each axis makes, and any pretraining for them."""
+        case: dict[str, Any] = {}
+        context, pretrain = {}, self._study.pretrain
+        for key, item in items.items():
+            if isinstance(item, dict) and "pretrain" in (item := _lower_keys(item)):
+                pretrain, context = item.pop("pretrain"), files.flatten(item)
+            case |= _settings(key, item)
+        if pretrain is None:
+            return case, []
+        if not isinstance(pretrain, dict):
+            raise InputError(f"pretrain takes a mapping of settings, not {pretrain!r}")
+        key = repr((context, pretrain))
+        if key not in self._pretrained:
+            self._pretrained[key] = self.plan(context, files.flatten(pretrain), Stage.PRETRAINING)
+        first = self._pretrained[key]
+        return {"initial_model": str(first.folder.path / "model.safetensors")} | case, [first]
+
+    def replays(self, case: Mapping[str, Any], defenses: Sequence[Any]) -> list[Run]:
+        """Return a recording with no attack, the case's attack on it, and each defense's replay."""
+        recorded = {"defense_type": "none", "record_uploads": True}
+        runs = [self.plan(case, recorded | {"attack_type": "none"}, Stage.RECORDING)]
+        if (attack := self.plan(case, recorded, Stage.ATTACK, runs[0])).config.attacks:
+            runs.append(attack)
+        source = runs[-1]
+        for item in defenses:
+            own = _settings("defense_type", item)
+            runs.append(self.plan({**case, **own}, {"record_uploads": False}, source=source))
+            check_defenses(runs[-1].config)
+        return runs
+
+    def plan(
+        self,
+        case: Mapping[str, Any],
+        fixed: Mapping[str, Any] | None = None,
+        stage: Stage = Stage.RESULT,
+        source: Run | None = None,
+    ) -> Run:
+        """Return one run. What is ``fixed`` wins over the overrides too."""
         layers = [files.flatten(self._study.settings), dict(case), dict(self._overrides)]
-        layers.append(dict(pretraining or {}))
+        layers.append(dict(fixed or {}))
         names = [layer.pop("base") for layer in layers if "base" in layer]
         folder, values = self._base(str(names[-1]) if names else self._study.base)
         for layer in layers:
@@ -181,12 +239,19 @@ class _Planner:
             if "plugins" in layer:
                 folder = Path() if layer is layers[2] else self._folder
         config = check_config(values, folder)
-        label = config.label if pretraining is None else "pretraining"
-        config, identity = self._places.place(config, label)
+        label = {
+            Stage.PRETRAINING: "pretraining",
+            Stage.RECORDING: f"{config.settings.dataset}-recording",
+            Stage.ATTACK: f"{config.settings.dataset}-{config.settings.attack_type}-recording",
+        }.get(stage, config.label)
+        config, identity = self._places.place(config, label, source.identity if source else None)
         labels = identity.labels()
         published = next((f for where, f in self._published if _matches(where, labels)), {})
-        text = " ".join(f"{key}={value}" for key, value in case.items() if key != "initial_model")
-        return Run(text, config, identity, published, pretraining is not None)
+        unsaid = ("initial_model", "attack_") if stage == Stage.RECORDING else "initial_model"
+        text = " ".join(
+            f"{key}={value}" for key, value in case.items() if not key.startswith(unsaid)
+        )
+        return Run(text, config, identity, published, stage, source)
 
     def _base(self, name: str) -> tuple[Path, dict[str, Any]]:
         if name not in self._bases:

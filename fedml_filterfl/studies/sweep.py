@@ -24,15 +24,22 @@ from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.core.notes import quiet_libraries
 from fedml_filterfl.runs.folder import STATUS_FOLDER, RunFolder
 from fedml_filterfl.runs.progress import percent
+from fedml_filterfl.runs.recording import Recording
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.config import check_config
 from fedml_filterfl.studies.results import STATUS_FORMAT, read_status
-from fedml_filterfl.studies.study import Run
+from fedml_filterfl.studies.study import Run, Stage
 
 
 def state(run: Run) -> str:
     """Return ``finished``, ``started`` or ``new``."""
     folder = run.folder
+    if (
+        folder.finished
+        and run.config.settings.record_uploads
+        and Recording(folder).first_missing(1)
+    ):
+        raise InputError(f"{folder.path} is finished but not recorded; choose another --out")
     return "finished" if folder.finished else "started" if folder.started else "new"
 
 
@@ -63,9 +70,8 @@ def sweep(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:
 
     # A fork server imports PyTorch and FedML once, which saves every run several seconds.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        ["fedml_filterfl.adapter.launch", "fedml_filterfl.adapter.standalone"]
-    )
+    modules = ("adapter.launch", "adapter.standalone", "runs.report", "studies.replay")
+    context.set_forkserver_preload([*(f"fedml_filterfl.{name}" for name in modules), "hdbscan"])
     active: dict[int, tuple[Run, Any]] = {}
     failed: list[Run] = []
     try:
@@ -75,8 +81,9 @@ def sweep(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:
                 values = files.flatten(run.config.document())
                 if gpus > 1:
                     values["gpu_id"] = (values["gpu_id"] + slot) % gpus
+                source = run.source and run.source.folder
                 process = context.Process(
-                    target=_work, args=(values, run.config.derived, _log(run), threads)
+                    target=_work, args=(values, run.config.derived, source, _log(run), threads)
                 )
                 process.start()
                 active[slot] = run, process
@@ -104,6 +111,8 @@ def _conclude(run: Run, status: int) -> str:
     """Describe how a run ended, and record a failure."""
     if state(run) == "finished":
         summary = run.folder.summary()
+        if run.source:
+            return f"AUC {percent(summary['auc'])}  honest rejected {percent(summary['frr'])}"
         return f"MA {percent(summary['ma'])}  ASR {percent(summary['asr'])}"
     lines = _log(run).read_text(encoding="utf-8", errors="replace").splitlines()
     cause = lines[-1] if status > 0 and lines else f"killed by signal {-status}"
@@ -111,9 +120,16 @@ def _conclude(run: Run, status: int) -> str:
     return f"FAILED: {cause} (see {_log(run)})"
 
 
-def _work(values: dict[str, Any], derived: tuple[str, ...], log: Path, threads: int) -> None:
+def _work(
+    values: dict[str, Any],
+    derived: tuple[str, ...],
+    source: RunFolder | None,
+    log: Path,
+    threads: int,
+) -> None:
     """The whole life of one run's process."""
     from fedml_filterfl.adapter.launch import run
+    from fedml_filterfl.studies.replay import replay
 
     quiet_libraries()
     os.setpgid(0, 0)  # Ctrl-C goes to the sweep alone, which then stops each run once
@@ -126,7 +142,8 @@ def _work(values: dict[str, Any], derived: tuple[str, ...], log: Path, threads: 
     try:
         # Waits for another shard that is doing the same pretraining, or a run still stopping.
         with FileLock(log.with_suffix(".lock")):
-            run(replace(check_config(values), derived=derived), resume=True)
+            config = replace(check_config(values), derived=derived)
+            replay(config, source, again=True) if source else run(config, resume=True)
     except InputError as error:
         sys.exit(" ".join(str(error).split()))
     except Exception as error:
@@ -151,7 +168,7 @@ def _write_status(run: Run, failure: str | None) -> None:
         "format_version": STATUS_FORMAT,
         "identity": asdict(identity),
         "published": run.published,
-        "pretraining": run.is_pretraining,
+        "pretraining": run.stage != Stage.RESULT,
         "failure": failure,
     }
     try:

@@ -18,6 +18,8 @@ TITLES = {
     "asr": "ASR",
     "final_ma": "final MA",
     "final_asr": "final ASR",
+    "auc": "AUC",
+    "tpr_at_1": "TPR at 1 %",
     "far": "FAR",
     "frr": "FRR",
     "defense_seconds": "defense s/round",
@@ -155,7 +157,11 @@ def _figure_names(groups: Sequence[Group]) -> list[str]:
     found = {k for summary in summaries for k, v in summary.items() if isinstance(v, float)}
     extra = sorted(name for name in found if name.startswith(("asr_", "ma_")))
     final = ["final_ma", "final_asr"] * any(map(still_moving, summaries))
-    return [name for name in ("ma", "asr", *final, *extra, "far", "frr") if name in found]
+    return [
+        name
+        for name in ("ma", "asr", *final, *extra, "auc", "tpr_at_1", "far", "frr")
+        if name in found
+    ]
 
 
 def _published(group: Group) -> dict[str, float]:
@@ -176,7 +182,7 @@ def _remarks(group: Group) -> list[str]:
             else [f"Failed: {result.failure}"] * bool(result.failure)
         )
     ]
-    for name in ("far", "frr"):
+    for name in ("far", "frr", "auc"):
         counts = {result.summary.get(name) is None for result in group.results if result.summary}
         if len(counts) > 1:
             remarks.append(f"{TITLES[name]} leaves out the seeds that had no such upload to judge.")
@@ -196,7 +202,8 @@ def _caption(groups: Sequence[Group], keys: Sequence[str], has_published: bool) 
     shared = row_label(groups[0], [key for key in main if key not in keys])
     return (
         f"{shared + '. ' if shared else ''}Per cent: mean ± standard deviation over seeds. "
-        "FAR is poisoned uploads accepted; FRR is honest uploads rejected."
+        "FAR is poisoned uploads accepted; FRR is honest uploads rejected. "
+        "TPR at 1 % is what the score would catch at an FRR of 1 %."
         + (" The paper's figures are from its own code and full settings." if has_published else "")
     )
 

@@ -5,8 +5,14 @@ import pytest
 
 from fedml_filterfl import InputError, run
 from fedml_filterfl.core.errors import RunFailed
-from tests import remembering
-from tests.backends import REMEMBERING, eventually, leaving_nothing, need_services, results
+from tests.backends import (
+    REMEMBERING,
+    eventually,
+    leaving_nothing,
+    need_services,
+    remembering,
+    results,
+)
 from tests.support import BIN, tiny_file
 
 need_services()

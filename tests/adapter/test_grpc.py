@@ -7,8 +7,14 @@ from fedml_filterfl import InputError, run
 from fedml_filterfl.cluster.addresses import free_ports, on_loopback, write_table
 from fedml_filterfl.cluster.watch import listening
 from fedml_filterfl.core.errors import RunFailed
-from tests import remembering
-from tests.backends import REMEMBERING, eventually, leaving_nothing, need_module, results
+from tests.backends import (
+    REMEMBERING,
+    eventually,
+    leaving_nothing,
+    need_module,
+    remembering,
+    results,
+)
 from tests.support import BIN, tiny_file
 
 need_module("grpc")

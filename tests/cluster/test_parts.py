@@ -70,7 +70,7 @@ def test_a_stray_answer_is_never_aggregated(rank, answer, message):
     experiment, watch = tiny_experiment(), SimpleNamespace(expect=lambda *_: None)
     with pytest.raises(RunFailed, match=message), experiment.serve() as (server, _):
         rounds = dispatch.Dispatch(experiment, server, watch, 2, "silo")
-        rounds.turns(1)
+        rounds.orders(1)
         rounds.receive(rank, answer)
 
 

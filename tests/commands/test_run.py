@@ -130,7 +130,7 @@ def test_plugins_come_from_a_file_or_an_entry_point(tmp_path):
     info = tmp_path / "theirs-1.dist-info"
     info.mkdir()
     (info / "METADATA").write_text("Name: theirs\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[fedml_filterfl.core.plugins]\nx = my_defense\n")
+    (info / "entry_points.txt").write_text("[fedml_filterfl.plugins]\nx = my_defense\n")
     path = os.pathsep.join([str(tmp_path), str(ROOT / "examples")])
     names = "dataset=bars model=mlp attack_type=corner defense_type=norm_gate norm_gate_limit=1.5"
     words = [

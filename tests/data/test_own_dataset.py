@@ -31,11 +31,11 @@ class Stream(IterableDataset):
         return zip(IMAGES, LABELS, strict=True)
 
 
-@pytest.fixture
 def load_data(settings):
     return loading.load_data(settings)[0]
 
 
+@pytest.fixture
 def settings_for(monkeypatch):
     def build(function, **values):
         DATASETS.entries()

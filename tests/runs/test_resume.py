@@ -13,8 +13,7 @@ from fedml_filterfl.core.errors import RunFailed
 from fedml_filterfl.core.serialisation import pack, unpack
 from fedml_filterfl.runs import checkpoint
 from fedml_filterfl.runs.folder import RunFolder, claim_folder
-from tests import remembering
-from tests.backends import REMEMBERING, contents, results, with_fault
+from tests.backends import REMEMBERING, contents, remembering, results, with_fault
 from tests.support import command, invoke, tiny_config, tiny_file
 
 

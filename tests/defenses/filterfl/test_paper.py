@@ -5,6 +5,7 @@ import torch
 
 from fedml_filterfl import InputError
 from fedml_filterfl.defenses.filterfl import cgan
+from fedml_filterfl.defenses.filterfl.knowledge_extraction import knowledge_loss
 from fedml_filterfl.defenses.filterfl.paper import judge, superimpose, trigger_loss
 from tests.support import first_round, tiny_config, tiny_experiment
 
@@ -14,7 +15,7 @@ def test_equation_2_by_hand():
     after = torch.tensor([[0.1, 0.6, 0.3], [0.0, 0.0, 1.0]])
     # The squared deviations of the first row sum to 0.38 − 1/3 = 7/150; the second is ideal.
     expected = [0.75 * math.sqrt(7 / 300) + 0.25 * 0.4, 0]
-    loss = cgan.knowledge_loss(before, after, torch.tensor([1, 2]), 0.75)
+    loss = knowledge_loss(before, after, torch.tensor([1, 2]), 0.75)
     assert loss.tolist() == pytest.approx(expected, abs=1e-6)
 
 
