@@ -13,6 +13,7 @@ import pytest
 
 from fedml_filterfl import InputError
 from fedml_filterfl.cluster.services import find_programs
+from fedml_filterfl.core.serialisation import unseal
 from tests.support import TINY, tiny_config
 
 REMEMBERING = {
@@ -86,6 +87,9 @@ def results(path):
     return {
         "model": (path / "model.safetensors").read_bytes(),
         "pictures": pictures.exists() and pictures.read_bytes(),
+        "uploads": [
+            unseal(file.read_bytes())[1]["samples"] for file in sorted(path.glob("uploads/*"))
+        ],
         "decisions": (path / "decisions.csv").read_text(),
         "metrics": [line.split(",")[:-3] for line in metrics],
     }

@@ -18,7 +18,9 @@ from tests.support import ROOT, command, invoke
 
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-WALKTHROUGHS = [DOCS / f"{name}.md" for name in ("getting-started", "studies", "extending", "data")]
+WALKTHROUGHS = [
+    DOCS / f"{name}.md" for name in ("getting-started", "studies", "replay", "extending", "data")
+]
 TABLES = runpy.run_path(str(ROOT / "benchmarks" / "tables.py"))
 # The commands get a process of their own, so that their plugins' names stay out of other tests.
 PLAYER = """\

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedml_filterfl.attacks.base import Goal, Poison, Quota, Trigger
 from fedml_filterfl.core.component import Options
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.core.registry import register_attack
 from fedml_filterfl.data.base import Batch, ClientData
 from fedml_filterfl.learning.training import LocalRound
@@ -35,8 +36,12 @@ class SIG(Trigger):
         super().__init__(settings, goal)
         width, periods = goal.shape[2], settings.frequency + 2 * goal.slot
         phases = 2 * math.pi * periods * torch.arange(width, dtype=torch.float64) / width
-        # Rounded, so that a frequency which the pixels cannot show is no trigger at all.
-        self._wave = (settings.amplitude * phases.sin()).round(decimals=9).float().to(goal.device)
+        if phases.sin().abs().max() < 1e-9:
+            raise InputError(
+                f"at sig_frequency {periods:g}, every one of {width} columns falls on a zero of "
+                "the wave; choose a lower one"
+            )
+        self._wave = (settings.amplitude * phases.sin()).float().to(goal.device)
 
     def stamp(self, images: Tensor) -> Tensor:
         """Add the stripes."""

@@ -1,19 +1,20 @@
-# Five attacks on CIFAR-10 with no defense, from a pretrained ResNet-8 of width 8.
+# The paper's attackers and quiet ones on CIFAR-10 with no defense, from a pretrained ResNet-8 of width 8.
 base: mnist
 settings:
   dataset: cifar10
   model: resnet8
   model_width: 8
-  learning_rate: 0.002  # what the paper's 0.01 has decayed to by round 800
-  attack_poison_rate: 0.5
-  attack_pool_data: true
-  attack_epochs: 8
-  attack_learning_rate: 0.03
+  learning_rate: 0.01
+  attack_malicious_fraction: 0.2
+  attack_poison_rate: 0.3
+  attack_pool_data: false
   attack_anneal: false
-  defense_type: none
-  comm_round: 12
+  comm_round: 40
   frequency_of_the_test: 2
+  defense_type: none
 pretrain:
+  defense_type: none
+  partition_alpha: 0.5
   attack_type: none
   client_num_in_total: 1
   client_num_per_round: 1
@@ -23,9 +24,7 @@ pretrain:
   lr_decay: 0.55
   frequency_of_the_test: 1
 grid:
-  attack_type:
-    - badnets
-    - {attack_type: blended, comm_round: 16}
-    - dba
-    - neurotoxin
-    - {attack_type: a3fl, comm_round: 8}
+  attacker:
+    - {attack_epochs: 6, attack_learning_rate: 0.005}  # the paper's
+    - {attack_epochs: 2, attack_learning_rate: 0.01}  # quiet: the honest epochs and rate
+  attack_type: [badnets, blended, reflect, sig, wanet, colour_filter, dba, neurotoxin, a3fl]

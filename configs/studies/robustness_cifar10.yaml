@@ -1,16 +1,15 @@
-# FilterFL on CIFAR-10 from a pretrained ResNet-8 of width 8, with the attackers of attacks_cifar10.
+# FilterFL on CIFAR-10 from a pretrained ResNet-8 of width 8, against the paper's attackers and quiet ones.
 base: mnist
 settings:
   dataset: cifar10
   model: resnet8
   model_width: 8
-  learning_rate: 0.002  # what the paper's 0.01 has decayed to by round 800
-  attack_poison_rate: 0.5
-  attack_pool_data: true
-  attack_epochs: 8
-  attack_learning_rate: 0.03
+  learning_rate: 0.01
+  attack_malicious_fraction: 0.2
+  attack_poison_rate: 0.3
+  attack_pool_data: false
   attack_anneal: false
-  comm_round: 20
+  comm_round: 40
   frequency_of_the_test: 2
 pretrain:
   defense_type: none
@@ -25,4 +24,7 @@ pretrain:
   frequency_of_the_test: 1
 grid:
   defense_type: [none, ideal, filterfl, flame, multikrum, fltrust, rlr]
+  attacker:
+    - {attack_epochs: 6, attack_learning_rate: 0.005}  # the paper's
+    - {attack_epochs: 2, attack_learning_rate: 0.01}  # quiet: the honest epochs and rate
   attack_type: [badnets, blended, dba, neurotoxin, a3fl, {attack_type: badnets, partition_alpha: 0.1}]

@@ -1,16 +1,19 @@
-# FilterFL on CIFAR-10 from an untrained ResNet-8 of width 8, with the attackers of attacks_cifar10.
+# FilterFL on CIFAR-10 from an untrained ResNet-8 of width 8, against the paper's attackers and quiet ones.
 base: mnist
 settings:
   dataset: cifar10
   model: resnet8
   model_width: 8
-  attack_poison_rate: 0.5
-  attack_pool_data: true
-  attack_epochs: 8
-  attack_learning_rate: 0.03
+  learning_rate: 0.01
+  attack_malicious_fraction: 0.2
+  attack_poison_rate: 0.3
+  attack_pool_data: false
   attack_anneal: false
-  comm_round: 30
+  comm_round: 40
   frequency_of_the_test: 2
 grid:
   defense_type: [none, ideal, filterfl, flame, multikrum, fltrust, rlr]
+  attacker:
+    - {attack_epochs: 6, attack_learning_rate: 0.005}  # the paper's
+    - {attack_epochs: 2, attack_learning_rate: 0.01}  # quiet: the honest epochs and rate
   attack_type: [badnets, blended, dba, neurotoxin, a3fl]

@@ -1,6 +1,5 @@
 """Putting a run together from its config. Any bad input is found before a folder is made."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -8,7 +7,6 @@ from functools import cached_property
 
 from fedml_filterfl.attacks.adversary.coalition import Adversary
 from fedml_filterfl.core.devices import defense_device, keep_freed_memory, make_current
-from fedml_filterfl.core.digests import digest
 from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.defenses.base import Defense
 from fedml_filterfl.defenses.common.build import build_defense
@@ -21,7 +19,7 @@ from fedml_filterfl.runs import extension
 from fedml_filterfl.runs.checkpoint import Checkpoints
 from fedml_filterfl.runs.folder import RunFolder, check_vacant, claim_folder
 from fedml_filterfl.runs.identity import Identity
-from fedml_filterfl.runs.inputs import Identifier
+from fedml_filterfl.runs.inputs import Identifier, fingerprint
 from fedml_filterfl.runs.recorder import Recorder
 from fedml_filterfl.runs.recording import Recording, check_room
 from fedml_filterfl.runs.resume import check_resumable
@@ -116,14 +114,3 @@ class Experiment:
                     if self.from_config:
                         recorder.say(f"Stopped in round {server.round}. {home.advice()}")
                     raise
-
-
-def fingerprint(identity: Identity, task: Task) -> str:
-    """Return what ties a checkpoint to its run; with no identity, the test set and client sizes."""
-    if identity.contents is not None:
-        chosen = ("random_seed", "dataset", "model", "attack_type", "defense_type")
-        return digest(identity.contents, [identity.settings[key] for key in chosen])
-    whole = hashlib.sha256(str([len(data) for data in task.clients]).encode())
-    for tensor in (task.test_images, task.test_labels):
-        whole.update(tensor.cpu().contiguous().numpy().data)
-    return whole.hexdigest()

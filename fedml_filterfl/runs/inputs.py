@@ -1,5 +1,6 @@
 """Computing a run's identity, from the contents of everything that it reads."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -140,3 +141,14 @@ def _digest_of_reads(config: Config, task: Task | None) -> str:
 def plain_task(config: Config) -> Task:
     """Load the task on the CPU, without any first model, which may not be there yet."""
     return load_task(config.updated(using_gpu=False, initial_model=None).settings)
+
+
+def fingerprint(identity: Identity, task: Task) -> str:
+    """Return what ties a checkpoint to its run; with no identity, the test set and client sizes."""
+    if identity.contents is not None:
+        chosen = ("random_seed", "dataset", "model", "attack_type", "defense_type")
+        return digest(identity.contents, [identity.settings[key] for key in chosen])
+    whole = hashlib.sha256(str([len(data) for data in task.clients]).encode())
+    for tensor in (task.test_images, task.test_labels):
+        whole.update(tensor.cpu().contiguous().numpy().data)
+    return whole.hexdigest()

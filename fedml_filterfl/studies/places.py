@@ -6,11 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedml_filterfl.core.errors import InputError
-from fedml_filterfl.rounds.experiment import fingerprint
 from fedml_filterfl.runs import checkpoint
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.identity import Identity
-from fedml_filterfl.runs.inputs import Identifier, changed_since, plain_task
+from fedml_filterfl.runs.inputs import Identifier, changed_since, fingerprint, plain_task
 from fedml_filterfl.runs.replayable import replay_identity
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.config import Config

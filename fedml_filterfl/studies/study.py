@@ -1,6 +1,5 @@
 """A study file, and the runs that it expands to."""
 
-import csv
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -19,11 +18,10 @@ from fedml_filterfl.runs.identity import Identity
 from fedml_filterfl.runs.replayable import check_defenses
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.config import Config, check_config
-from fedml_filterfl.settings.keys import known_keys
 from fedml_filterfl.studies.places import Places
+from fedml_filterfl.studies.published import matches, read_published
 
 MAX_RUNS = 10_000
-FIGURES = ("ma", "asr", "auc", "tpr_at_1", "far", "frr", "defense_seconds")
 
 
 def _listed(value: Any) -> list[Any]:
@@ -189,7 +187,7 @@ class _Planner:
     @cached_property
     def _published(self) -> list[tuple[dict[str, str], dict[str, float]]]:
         """Read once a run's plugins are loaded, as their settings may be columns."""
-        return _read_published(self._table)
+        return read_published(self._table)
 
     def case(self, items: Mapping[str, Any]) -> tuple[dict[str, Any], list[Run]]:
         """Return the settings that an item of each axis makes, and any pretraining for them."""
@@ -246,7 +244,7 @@ class _Planner:
         }.get(stage, config.label)
         config, identity = self._places.place(config, label, source.identity if source else None)
         labels = identity.labels()
-        published = next((f for where, f in self._published if _matches(where, labels)), {})
+        published = next((f for where, f in self._published if matches(where, labels)), {})
         unsaid = ("initial_model", "attack_") if stage == Stage.RECORDING else "initial_model"
         text = " ".join(
             f"{key}={value}" for key, value in case.items() if not key.startswith(unsaid)
@@ -259,27 +257,3 @@ class _Planner:
             path = files.locate(beside if beside.is_file() else name)
             self._bases[name] = path.parent, files.read_settings(path)
         return self._bases[name]
-
-
-def _read_published(path: Path) -> list[tuple[dict[str, str], dict[str, float]]]:
-    """Read the table beside a study: columns of settings, then of figures."""
-    if not path.is_file():
-        return []
-    try:
-        with path.open(encoding="utf-8-sig", newline="") as file:
-            rows = [{k.strip().lower(): v for k, v in r.items() if v} for r in csv.DictReader(file)]
-        if unknown := {key for row in rows for key in row} - {*FIGURES, *known_keys()}:
-            raise ValueError(f"its column '{min(unknown)}' is neither a setting nor a figure")
-        return [
-            (
-                {key: value for key, value in row.items() if key not in FIGURES},
-                {key: float(value) for key, value in row.items() if key in FIGURES},
-            )
-            for row in rows
-        ]
-    except (OSError, ValueError, AttributeError, csv.Error) as error:
-        raise InputError(f"cannot read the published figures in {path}: {error}") from error
-
-
-def _matches(where: Mapping[str, str], shown: Mapping[str, str]) -> bool:
-    return all(shown.get(key, "none") == value.strip().lower() for key, value in where.items())

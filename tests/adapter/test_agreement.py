@@ -17,6 +17,10 @@ EXPERIMENT = {
     "client_num_per_round": 5,
     "client_weighting": "samples",
     "worker_num": 2,
+    "feature_skew": 0.3,
+    "epochs": [1, 2],
+    "client_dropout": 0.2,
+    "record_uploads": True,
 }
 
 

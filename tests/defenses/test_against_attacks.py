@@ -32,6 +32,7 @@ QUICK_ATTACKS = {
     "iba_passes": 1,
     "chameleon_head_epochs": 1,
     "clean_label_steps": 1,
+    "sig_frequency": 2,
 }
 
 

@@ -24,6 +24,7 @@ STILL = {
     "frozen_encoder": ["first.weight", "second.weight", "hidden.weight", "middle.2.bias"],
     "tied": [],
     "shared_and_wrapped": [],
+    "reparametrised": ["norm.weight", "precise"],
     "masked": ["mask", "scale", "used"],
 }
 CASES = [
@@ -44,6 +45,10 @@ def task(model):
 def test_only_what_trains_moves(model, case):
     values = QUICK | QUICK_ATTACKS | PLUGINS | {"attack_malicious_fraction": 0.1, "dba_pieces": 1}
     config = tiny_config(**values | case, model=model, comm_round=3)
+    if model == "reparametrised" and "ldp_epsilon" in case:
+        with pytest.raises(InputError, match="BatchNorm"):
+            Experiment.build(config, task(model))
+        return
     experiment = Experiment.build(config, task(model))
     server = Server(config.settings, task(model), experiment.defense, experiment.adversary, Mock())
     start, layout, uploads = server.weights, Layout.of(task(model).model), []

@@ -67,3 +67,14 @@ def shared_and_wrapped(shape, classes, settings):
 @register_model("masked")
 def masked(shape, classes, settings):
     return Masked(classes)
+
+
+@register_model("reparametrised")
+def reparametrised(shape, classes, settings):
+    model = Odd(classes)
+    model.norm = nn.BatchNorm2d(4).requires_grad_(False)
+    nn.utils.parametrizations.weight_norm(model.second)
+    nn.utils.parametrizations.spectral_norm(model.hidden)
+    model.register_buffer("nothing", torch.zeros(0))
+    model.register_buffer("precise", torch.tensor(0.1, dtype=torch.float64))
+    return torch.compile(model)
