@@ -31,6 +31,10 @@ def load_replay(path: Path, overrides: Mapping[str, Any]) -> Config:
     }
     if not values["enable_attack"]:  # a new attack brings its own defaults
         values = {key: value for key, value in values.items() if not key.startswith("attack_")}
+    if "defense_type" in overrides:  # the recorded one's plugin need no longer be there
+        kept = [str(name).lower() for name in listed(overrides["defense_type"])]
+        gone = [name for name in listed(values["defense_type"]) if name not in kept]
+        values = {key: value for key, value in values.items() if not _is_of(key, gone)}
     plugins = [name for name in listed(values["plugins"]) if not _is_gone(name)]
     plugins += listed(overrides.get("plugins") or [])
     config = check_config(files.apply_overrides(values, overrides) | {"plugins": plugins})
@@ -68,7 +72,8 @@ def check_replayable(config: Config, source: RunFolder) -> None:
         )
     old, new = map(Identity.unrecorded, (recorded, files.flatten(config.document())))
     keys = old.labels() | new.labels()
-    free = [key for key in keys if _is_defenses(key) or key in FREE_KEYS]
+    defenses = ["defense", *config.defenses, *listed(recorded["defense_type"])]
+    free = [key for key in keys if _is_of(key, defenses) or key in FREE_KEYS]
     if not recorded["enable_attack"]:
         free += [key for key in keys if _is_of(key, ["attack", *ATTACKS.names()])]
     if changes := old.differences(new, free):

@@ -50,6 +50,14 @@ def as_begun(config: Config, folder: RunFolder) -> Config:
     stored = folder.settings()
     if stored.get("record_uploads") and "record_uploads" not in config.settings.model_fields_set:
         config = config.updated(record_uploads=True)
+    shot = stored["enable_attack"] and stored["attack_schedule"] == "single"
+    if (
+        shot
+        and folder.identity().contents is None
+        and config.settings.comm_round > stored["comm_round"]
+    ):
+        stays = f"the shot stays in round {stored['attack_start_round']}; a new run may shoot later"
+        config = replace(config, notices=(*config.notices, stays))
     older = files.EARLIER_DEFAULTS.keys() - config.settings.model_fields_set
     return config.updated(**{k: stored.get(k, files.EARLIER_DEFAULTS[k]) for k in older})
 
