@@ -69,7 +69,7 @@ replay:
   - slsgd
   - trimmed_mean
 small:
-  settings: {comm_round: 10}
+  settings: {comm_round: 5}
   replay:
     - filterfl
     - 3sigma
