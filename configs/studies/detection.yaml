@@ -51,10 +51,10 @@ replay:
   - 3sigma
   - alignins
   - cclip
-  - deepsight
-  - fedredefense
+  - {defense_type: deepsight, deepsight_samples: 64}  # reduced budgets
+  - {defense_type: fedredefense, fedredefense_first_iterations: 200, fedredefense_iterations: 200}
   - flame
-  - fldetector
+  - {defense_type: fldetector, fldetector_cold_start: 0, fldetector_window: 3}  # the run is short
   - fltrust
   - foolsgold
   - krum
