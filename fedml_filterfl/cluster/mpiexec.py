@@ -56,8 +56,9 @@ def run_ranks(be_rank: Callable[..., None], config: Config, resume: bool) -> Run
         raise InputError(*outcome["problems"])
     folder = RunFolder(Path(outcome["folder"])) if "folder" in outcome else None
     if status or not (folder and outcome.get("done")):
-        # With status 1, the ranks have had the time to give the cause and the advice themselves.
-        advice = f". {folder.advice()}" if folder and status != 1 else ""
+        advice = f". {folder.advice()}" if folder else ""
+        if status == 1:  # the surviving ranks have given the advice, and any cause that they know
+            advice = ". If no cause is shown above, a rank was killed, as when memory runs out"
         raise RunFailed(
             f"the MPI job {describe_status(status) if status else 'lost a rank'}{advice}"
         )

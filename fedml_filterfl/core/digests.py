@@ -2,11 +2,6 @@
 
 import hashlib
 import json
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +9,6 @@ from xxhash import xxh3_64
 
 UNREADABLE = "unreadable"
 """Stands for the digest of an input that cannot be read. The run itself says why."""
-
-_opened: ContextVar[set[Path] | None] = ContextVar("opened", default=None)
 
 
 def digest(*parts: Any) -> str:
@@ -42,22 +35,3 @@ def file_digest(path: Path) -> str:
             return hashlib.file_digest(file, xxh3_64).hexdigest()
     except OSError:
         return UNREADABLE
-
-
-@contextmanager
-def files_read() -> Iterator[set[Path]]:
-    """Yield a set that fills with the files that Python opens for reading alone."""
-    _listen()
-    with _opened.set(found := set[Path]()):
-        yield found
-
-
-@cache
-def _listen() -> None:
-    def hear(event: str, details: tuple[Any, ...]) -> None:
-        if event == "open" and (found := _opened.get()) is not None:
-            name, mode, _ = details
-            if mode == "r" and isinstance(name, str | Path):
-                found.add(Path(name).absolute())
-
-    sys.addaudithook(hear)

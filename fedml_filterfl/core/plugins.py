@@ -10,8 +10,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fedml_filterfl.core.digests import digest, file_digest, files_read
+from fedml_filterfl.core.digests import digest, file_digest
 from fedml_filterfl.core.errors import InputError
+from fedml_filterfl.core.reads import files_read
 from fedml_filterfl.core.registry import REGISTRIES, Registry
 from fedml_filterfl.core.sources import definition_digest, is_users, source_files
 
@@ -94,12 +95,13 @@ def _load(plugin: str) -> None:
             if modules.get(helper, path) != path and _file(sys.modules.get(helper)) == path:
                 del sys.modules[helper]
 
-    before, present = _registered(), set(sys.modules)
-    with files_read() as read:
+    before, present = _registered(), {id(m): m for m in sys.modules.copy().values()}
+    with files_read(name.partition(".")[0]) as read:
         _execute(name, file) if plugin.endswith(".py") else importlib.import_module(plugin)
-    late = ((new, _file(sys.modules[new])) for new in sys.modules.keys() - present)
+    # By object, as multiprocessing gives the main script a second name.
+    late = [(new, _file(m)) for new, m in sys.modules.copy().items() if id(m) not in present]
     modules |= {new: path for new, path in late if path and is_users(path)}
-    data = [p for p in read if p.suffix != ".pyc" and p.is_file() and is_users(p)]
+    data = [p for p in read if p.suffix != ".pyc" and p.is_file()]
     names = {
         key: entry
         for key, entry in _registered().items()

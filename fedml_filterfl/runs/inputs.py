@@ -12,10 +12,10 @@ import torch
 from fedml_filterfl.attacks.adversary.coalition import Adversary
 from fedml_filterfl.core import seeds
 from fedml_filterfl.core.component import Options
-from fedml_filterfl.core.digests import UNREADABLE, digest, file_digest, files_read
+from fedml_filterfl.core.digests import UNREADABLE, digest, file_digest
 from fedml_filterfl.core.plugins import code_digest, plugin_files
+from fedml_filterfl.core.reads import files_read
 from fedml_filterfl.core.registry import DATASETS, MODELS, is_ours
-from fedml_filterfl.core.sources import is_users
 from fedml_filterfl.data.cache import cached
 from fedml_filterfl.data.loading import DataDigests
 from fedml_filterfl.defenses.common.build import build_defense
@@ -134,7 +134,7 @@ def _digest_of_reads(config: Config, task: Task | None) -> str:
                 Adversary(config, task)
     named = [path for _, paths in named_files(config) for path in paths]
     own = (path for path in read if path.suffix not in (".py", ".pyc") and path.is_file())
-    own = (path for path in own if is_users(path) and not any(map(path.is_relative_to, named)))
+    own = (path for path in own if not any(map(path.is_relative_to, named)))
     return digest(sorted(map(file_digest, own)))
 
 

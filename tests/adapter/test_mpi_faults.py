@@ -36,7 +36,7 @@ def test_one_round(tmp_path):
     [
         ("client:2:raise", {}, "rank 1 stopped: KeyError: 'planted fault'"),
         ("server:3:raise", {"training_type": "cross_silo"}, "KeyError: 'planted fault'"),
-        ("client:4:kill", {}, "signaled with Killed"),
+        ("client:4:kill", {}, "a rank was killed"),
         ("client:4:stop", {"round_timeout": 3}, "no answer from rank 1 in 3 s"),
     ],
 )

@@ -6,6 +6,7 @@ import pytest
 
 from fedml_filterfl import InputError, load_config, register_model, run
 from fedml_filterfl.core.registry import MODELS
+from tests.support import command
 
 PLUGIN = """\
 import shared_width
@@ -57,3 +58,15 @@ def test_a_user_may_redefine_their_own_names_but_not_ours():
     assert MODELS["cell"]() == 2
     with pytest.raises(InputError, match="already taken"):
         register_model("cnn")(lambda *_: None)
+
+
+def test_a_plugin_consists_of_what_it_reads_and_not_of_the_script_that_loads_it():
+    """PyTorch reads its caller's source as it is first imported."""
+    Path("table.txt").write_text("1")
+    Path("m.py").write_text("import torch\nopen('table.txt').read()")
+    Path("script.py").write_text(
+        "from fedml_filterfl.core.plugins import load_plugins, plugin_files\n"
+        "load_plugins(['m.py'])\n"
+        "print(*sorted({path.name for path in plugin_files(['m.py'])}))"
+    )
+    assert command("python", "script.py").stdout == "m.py table.txt\n"
