@@ -56,8 +56,8 @@ def leaving_nothing(folder, fault=""):
     scratch = Path(tempfile.mkdtemp(dir=folder))
 
     def processes():
-        found = psutil.process_iter(["environ"])
-        return [p for p in found if str(scratch) in str(p.info["environ"])]
+        found = psutil.process_iter(["environ", "cmdline", "ppid"])
+        return [p for p in found if str(scratch) in str(p.info["environ"]) and not _is_tracker(p)]
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", str(scratch))
@@ -101,3 +101,9 @@ def contents(path):
 
 def with_fault(fault):
     return os.environ | {"FAULT": fault}
+
+
+def _is_tracker(process):
+    """FedML's first lock starts multiprocessing's tracker, which lasts as long as we do."""
+    ours = process.info["ppid"] == os.getpid()
+    return ours and "resource_tracker" in str(process.info["cmdline"])

@@ -4,14 +4,31 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 from fedml_filterfl.core.sources import is_users
 
-_watch: ContextVar[tuple[set[Path], str] | None] = ContextVar("watch", default=None)
+
+@dataclass
+class _Watch:
+    package: str
+    found: set[Path] = field(default_factory=set)
+    callers: set[FrameType] = field(default_factory=lambda: set(_stack()))
+
+    def in_import_of_library(self) -> bool:
+        for frame in _stack():
+            if frame.f_code.co_name == "<module>" and frame not in self.callers:
+                top = frame.f_globals.get("__name__", "").partition(".")[0]
+                return top != self.package and not is_users(Path(frame.f_code.co_filename))
+        return False
+
+
+_watch: ContextVar[_Watch | None] = ContextVar("watch", default=None)
 
 
 @contextmanager
@@ -21,26 +38,22 @@ def files_read(package: str = "") -> Iterator[set[Path]]:
     What a library other than ``package`` reads on import is left out, as it does so only once.
     """
     _listen()
-    with _watch.set((found := set[Path](), package)):
-        yield found
+    with _watch.set(watch := _Watch(package)):
+        yield watch.found
 
 
 @cache
 def _listen() -> None:
     def hear(event: str, details: tuple[Any, ...]) -> None:
         if event == "open" and (watch := _watch.get()):
-            (found, package), (name, mode, _) = watch, details
+            name, mode, _ = details
             if mode == "r" and isinstance(name, str | Path):
                 path = Path(name).absolute()
-                if is_users(path) and not _in_import_of_library(package):
-                    found.add(path)
+                if is_users(path) and not watch.in_import_of_library():
+                    watch.found.add(path)
 
     sys.addaudithook(hear)
 
 
-def _in_import_of_library(package: str) -> bool:
-    for frame, _ in walk_stack(sys._getframe()):
-        if frame.f_code.co_name == "<module>":
-            top = frame.f_globals.get("__name__", "").partition(".")[0]
-            return top not in (package, "__main__") and not is_users(Path(frame.f_code.co_filename))
-    return False
+def _stack() -> list[FrameType]:
+    return [frame for frame, _ in walk_stack(sys._getframe())]
