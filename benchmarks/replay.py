@@ -40,7 +40,7 @@ def measure(label: str, words: list[str], defense: str, rounds: int, folder: Pat
 
 def main(data: str) -> None:
     """Record once, then replay."""
-    print("Command,Defense,Uploads,Defense: seconds,With the report,With start-up,Peak MiB")
+    print("Command,Defense,Uploads,Defense: seconds,First round to summary,With start-up,Peak MiB")
     with tempfile.TemporaryDirectory() as scratch:
         recorded = Path(scratch, "recorded")
         measure("run", [*RUN.split(), f"data_cache_dir={data}"], "filterfl", 20, recorded)
