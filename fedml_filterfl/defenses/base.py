@@ -1,6 +1,7 @@
 """What a defense is given, and what it returns.
 
-Nothing here holds the target class, the trigger, the list of attackers or test data.
+Nothing here holds the trigger, the list of attackers or test data. Only a defense that declares
+``needs_target`` is given the target class.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -38,6 +39,8 @@ class Setup:
     """Training images, only for a defense that asks through ``clean_samples``."""
     samples_per_client: int = 1
     """The mean size of a client's data, which clients report with their uploads."""
+    targets: tuple[int, ...] = ()
+    """The run's ``attack_target``, only for a defense that declares ``needs_target``."""
 
     def network(self, weights: Weights) -> Network:
         """Return the model with these weights, in eval mode, as a function of pixels."""
@@ -233,6 +236,8 @@ class Defense(Component):
     which a later defense can replace: one ``filters`` by its decisions, one ``transforms`` the
     uploads in :meth:`transform`, and one ``trains`` clients in :meth:`train_client`.
     """
+    needs_target: ClassVar[bool] = False
+    """Whether it is told ``attack_target``, even where nobody attacks. Reports state it."""
 
     def __init__(self, settings: Any, setup: Setup) -> None:
         """Raise :class:`InputError` here for settings that cannot work with ``setup``."""
@@ -253,10 +258,12 @@ class Defense(Component):
         return 1.0, 1.0
 
     def cautions(self) -> list[str]:
-        """State any use of clean data. A subclass adds to this list."""
+        """State any use of clean data or of the target. A subclass adds to this list."""
         count = self.clean_samples(self.settings)
         name = type(self).__name__
-        return [f"{name} is not data-free: it holds {count} clean training images."] * bool(count)
+        data = f"{name} is not data-free: it holds {count} clean training images."
+        target = f"{name} is told the attacker's target (attack_target), unlike a real server."
+        return [data] * bool(count) + [target] * self.needs_target
 
     def transform(self, round: Round) -> Sequence[Weights]:
         """Return the uploads as the next defense of a chain should see them."""

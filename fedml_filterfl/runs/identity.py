@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fedml_filterfl.core.digests import digest
+from fedml_filterfl.core.registry import DEFENSES
 from fedml_filterfl.settings import Settings, files
 from fedml_filterfl.settings.backend import PLACEMENT_KEYS
 from fedml_filterfl.settings.config import Config
@@ -38,6 +39,9 @@ class Identity:
         """Return the identity of a run of ``config`` that reads ``contents``."""
         left_out = {*PLACEMENT_KEYS, "data_cache_dir", "plugins", *contents}
         values = files.flatten(config.document())
+        if not config.settings.enable_attack:  # the attack's keys then count for nothing else
+            told = [name for name in config.defenses if DEFENSES[name].needs_target]
+            values |= {f"{name}_attack_target": values["attack_target"] for name in told}
         revisions = {"revision": str(REVISION)} | {
             f"{name}_revision": str(kind.revision) for name, kind, _ in config.algorithms()
         }

@@ -29,6 +29,7 @@ def load_replay(path: Path, overrides: Mapping[str, Any]) -> Config:
     values = {
         k: v for k, v in values.items() if k not in PLACEMENT_KEYS - {*DeviceArgs.model_fields}
     }
+    targets = tuple(listed(source.settings()["attack_target"]))
     if not values["enable_attack"]:  # a new attack brings its own defaults
         values = {key: value for key, value in values.items() if not key.startswith("attack_")}
     if "defense_type" in overrides:  # the recorded one's plugin need no longer be there
@@ -38,6 +39,8 @@ def load_replay(path: Path, overrides: Mapping[str, Any]) -> Config:
     plugins = [name for name in listed(values["plugins"]) if not _is_gone(name)]
     plugins += listed(overrides.get("plugins") or [])
     config = check_config(files.apply_overrides(values, overrides) | {"plugins": plugins})
+    if not config.settings.enable_attack and "attack_target" not in overrides:
+        config = config.updated(attack_target=targets)  # a defense may be told it
     check_replayable(config, source)
     return config
 

@@ -109,6 +109,8 @@ def group_results(results: Sequence[Result], pooled: Collection[str] = ()) -> li
     if unknown := sorted(set(pooled) - keys):
         raise InputError(*(f"no run has the setting '{k}'.{suggest(k, keys)}" for k in unknown))
     free = {*SEED_KEYS, *pooled, *["data_cache_dir"] * ("data" in pooled)}
+    if "attack_target" in pooled:  # also as a defense is told it in a run with no attack
+        free |= {key for key in keys if key.endswith("_attack_target")}
     members: dict[frozenset[tuple[str, str]], list[Result]] = defaultdict(list)
     seen: dict[frozenset[tuple[str, str]], Result] = {}
     for result in results:

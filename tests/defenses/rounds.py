@@ -85,6 +85,9 @@ SMALL_BUDGETS = {
     "filterfl_sharpen_steps": 1,
     "filterfl_paper_e1": 1,
     "filterfl_paper_e2": 1,
+    "filterfl_released_e1": 1,
+    "filterfl_released_samples": 4,
+    "filterfl_released_width": 4,
 }
 
 

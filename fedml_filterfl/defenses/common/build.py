@@ -39,11 +39,23 @@ def build_defense(config: Config, task: Task, device: torch.device) -> Defense:
         if count := defense.clean_samples(options):
             generator = seeds.generator(settings.random_seed, "clean data")
             own = replace(own, clean_data=_draw_clean_data(task.clients, count, generator, device))
+        if defense.needs_target:
+            own = replace(own, targets=_checked_targets(name, settings.attack_target, task.classes))
         with seeds.global_randomness(seeds.generator(settings.random_seed, "defense setup")):
             links[name] = defense(options, own)
     if len(links) > 1:
         return Chain(links, setup)
     return links.popitem()[1] if links else FedAvg(Options(), setup)
+
+
+def _checked_targets(name: str, targets: tuple[int, ...], classes: int) -> tuple[int, ...]:
+    """Refuse a class that there is not. With no backdoor attack, nothing else checks it."""
+    if max(targets) >= classes:
+        raise InputError(
+            f"'{name}' examines attack_target, which is {max(targets)}, "
+            f"but the classes are 0 to {classes - 1}"
+        )
+    return targets
 
 
 def _draw_clean_data(
