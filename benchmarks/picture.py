@@ -5,6 +5,7 @@ Usage: python benchmarks/picture.py UNDEFENDED DEFENDED docs/result.png
 
 import sys
 from pathlib import Path
+from statistics import NormalDist
 
 from matplotlib.figure import Figure
 from safetensors.numpy import load_file
@@ -24,7 +25,8 @@ def main(undefended: RunFolder, defended: RunFolder, out: str) -> None:
     for malicious, rows in defended.table("decisions").groupby("malicious"):
         label, colour = ("poisoned", RED) if malicious else ("honest", BLUE)
         scores.scatter(rows["round"], rows["score"], 8, colour, label=label, alpha=0.7, lw=0)
-    scores.axhline(defended.settings()["filterfl_threshold"], color=GREY, ls=":", label="threshold")
+    threshold = NormalDist().inv_cdf(1 - defended.settings()["filterfl_false_alarm_rate"])
+    scores.axhline(threshold, color=GREY, ls=":", label="threshold")
     scores.set_title("FilterFL's score for each upload", size=10)
     for axes in (curves, scores):
         axes.set_xlabel("round")

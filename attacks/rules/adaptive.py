@@ -20,20 +20,26 @@ from fedml_filterfl.models.base import first_order, frozen
 from fedml_filterfl.settings.types import AnyCase
 
 HIDING_SAMPLES = 8
+UNLEARNING_WEIGHT = 10
+"""Among honest uploads, unlearning varies about so many times less than novelty."""
 
 
 @register_attack("adaptive")
 class Adaptive(TrainingRule):
     """Trains against FilterFL's score, creeps in under it, or turns it on honest clients."""
 
+    revision = 2
+
     class Settings(Options):
         aim: Annotated[Literal["evade", "creep", "frame"], AnyCase] = "evade"
-        """`evade` hides the backdoor from the search, `creep` plants it in small steps, and
+        """`evade` trains against all three signals, `creep` plants it in small steps, and
         `frame` tries to get honest clients rejected."""
         weight: NonNegativeFloat = 0.3
         """For `evade`, the weight of the new response to the true and the recovered triggers."""
+        novelty_weight: NonNegativeFloat = 0.1
+        """For `evade`, the weight of novelty and unlearning beyond those of its honest upload."""
         refresh: PositiveInt = 20
-        """For `evade`, the batches between two runs of FilterFL's search against itself."""
+        """For `evade`, the batches between two runs of FilterFL against itself."""
         step: float = Field(0.3, gt=0, le=1)
         """For `creep`, how far to go from the honest upload towards the poisoned one."""
         boost: NonNegativeFloat = 5.0
@@ -45,16 +51,16 @@ class Adaptive(TrainingRule):
     def __init__(self, settings: Settings, goal: Goal) -> None:
         super().__init__(settings, goal)
         defense = DEFENSES["filterfl"]
-        self._search = partial(
-            defense.rehearse, goal.defenses.get("filterfl") or defense.Settings()
+        self._rehearse = partial(
+            defense.Rehearsal, goal.defenses.get("filterfl") or defense.Settings()
         )
 
     def train(self, local: AttackRound, trigger: Trigger) -> None:
         """Pursue the aim."""
+        fit(replace(local, recipe=local.honest))
         if self.settings.aim == "evade":
             self._evade(local, trigger)
             return
-        fit(replace(local, recipe=local.honest))
         if self.settings.aim == "frame":
             scale_update(local, self.settings.boost)
             return
@@ -65,17 +71,18 @@ class Adaptive(TrainingRule):
         scale_update(replace(local, received=honest), step, buffers=step)
 
     def _evade(self, local: AttackRound, trigger: Trigger) -> None:
-        """Learn the backdoor on real images, and no new response on those that FilterFL makes."""
+        """From the honest upload, learn the backdoor on real images and show FilterFL nothing."""
         goal, model, steps = self.goal, local.model, count()
+        honest, rehearsals = snapshot(model), []
         network, old = first_order(model), frozen(model, local.received)
-        samples, triggers = torch.empty(2, 0, *goal.shape, device=goal.device)
 
         def loss(images: Tensor, labels: Tensor) -> Tensor:
-            nonlocal samples, triggers
-            if next(steps) % self.settings.refresh == 0:
-                with torch.autocast(goal.device.type, enabled=False):
-                    more, found = self._search(local, goal.shape, goal.classes)
-                samples, triggers = torch.cat([samples, more]), torch.cat([triggers, found])
+            with torch.autocast(goal.device.type, enabled=False):
+                if next(steps) % self.settings.refresh == 0:
+                    rehearsals.append(self._rehearse(local, goal.shape, goal.classes, honest))
+                novelty, unlearning = rehearsals[-1].excess()
+            samples = torch.cat([rehearsal.samples for rehearsal in rehearsals])
+            triggers = torch.cat([rehearsal.triggers for rehearsal in rehearsals])
             plain, added = (
                 rows[torch.randint(len(rows), (HIDING_SAMPLES,), generator=local.generator)]
                 for rows in (samples, triggers)
@@ -86,6 +93,8 @@ class Adaptive(TrainingRule):
             model.eval()  # as the server will probe it
             change = network(probes) - old(probes)
             change = (change - change.mean(-1, keepdim=True)).unflatten(0, (3, -1))
-            return error + self.settings.weight * (change[1:] - change[0]).norm(dim=2).mean()
+            response = (change[1:] - change[0]).norm(dim=2).mean()
+            shown = novelty + UNLEARNING_WEIGHT * unlearning
+            return error + self.settings.weight * response + self.settings.novelty_weight * shown
 
         fit(local, prepare=trigger.poisoner(local), loss=loss)

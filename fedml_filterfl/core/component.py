@@ -32,8 +32,8 @@ class Options(BaseModel):
 class Component:
     """A registered algorithm.
 
-    A nested ``Settings`` class declares its config keys: the field ``threshold`` of the algorithm
-    registered as ``filterfl`` is the key ``filterfl_threshold``.
+    A nested ``Settings`` class declares its config keys: the field ``history`` of the algorithm
+    registered as ``filterfl`` is the key ``filterfl_history``.
     """
 
     Settings: ClassVar[type[Options]] = Options

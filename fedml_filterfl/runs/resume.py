@@ -79,7 +79,7 @@ def check_resumable(config: Config, identity: Identity, folder: RunFolder) -> No
 def changes_from(folder: RunFolder, config: Config, identity: Identity) -> list[str]:
     """Say how a run differs from the one in ``folder``, if by more than further rounds."""
     stored = folder.identity()
-    free = {*stored.revisions, *identity.revisions}
+    free = {*stored.revisions, *identity.revisions, *files.RETIRED_KEYS}
     if stored.contents is None:
         try:
             stored = replace(_checked_again(folder, config), contents=identity.contents)

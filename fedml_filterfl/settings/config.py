@@ -18,7 +18,7 @@ from fedml_filterfl.core.plugins import load_plugins
 from fedml_filterfl.core.registry import ATTACKS, DATASETS, DEFENSES, MODELS, Registry
 from fedml_filterfl.settings import SECTIONS, Settings, attack_parts, fedml_keys, files
 from fedml_filterfl.settings.defense import check_defenses
-from fedml_filterfl.settings.keys import stray_keys, unknown_own_keys
+from fedml_filterfl.settings.keys import retired_keys, stray_keys, unknown_own_keys
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
     if problems:
         raise InputError(*problems)
 
-    problems += unknown_own_keys(values)
+    problems += retired_keys(values) + unknown_own_keys(values)
     attacks: dict[str, Options] = {}
     start = settings.attack_start_round
     if settings.enable_attack:

@@ -54,7 +54,7 @@ AMBIGUOUS_KEYS = ("alpha", "beta", "sigma", "tau")
 
 
 class DefenseArgs(Options):
-    """The defense. Its own keys carry its name, as in `filterfl_threshold`."""
+    """The defense. Its own keys carry its name, as in `filterfl_history`."""
 
     enable_defense: bool = False
     """On by default when `defense_type` is given."""

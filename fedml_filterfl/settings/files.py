@@ -20,7 +20,13 @@ MAX_EXPANDED = 2 * MAX_BYTES
 LOCK, IDENTITY, EXTENSION = ".lock", "identity.json", "extension"
 EARLIER_DEFAULTS: dict[str, Any] = {"partition_top_up": "any_class"}
 """What a run had that stored no value for these keys, as it is older than they are."""
-RETIRED_KEYS = {"filterfl_take_back"}
+RETIRED_KEYS = frozenset(
+    f"filterfl_{name}"
+    for name in (
+        *("damp_blocs", "least_share", "memory", "mirror", "quantile"),
+        *("sharpen_classes", "strikes", "take_back", "threshold"),
+    )
+)
 """Settings that the run folders of earlier releases hold, and this one does not have."""
 
 

@@ -7,6 +7,7 @@ from fedml_filterfl.core.component import Options
 from fedml_filterfl.core.errors import suggest
 from fedml_filterfl.core.registry import ATTACKS, DEFENSES
 from fedml_filterfl.settings import Settings, attack_parts, defense, fedml_keys
+from fedml_filterfl.settings.files import RETIRED_KEYS
 
 SHARED_KEYS = frozenset(
     {*Settings.model_fields, *defense.FEDML_KEYS}.union(*attack_parts.FEDML_KEYS.values())
@@ -39,8 +40,21 @@ def unknown_own_keys(keys: Iterable[str]) -> list[str]:
     ]
 
 
+def retired_keys(keys: Iterable[str], prefix: str = "") -> list[str]:
+    """Give one upgrade step for all keys that no longer exist. They lack their ``prefix``."""
+    if not (gone := [key for key in keys if prefix + key in RETIRED_KEYS]):
+        return []
+    return [
+        f"{', '.join(gone)}: gone in release 0.6, in which 'filterfl' sets its own threshold. "
+        f"Delete {'them' if gone[1:] else 'it'}. To make it stricter or milder, set "
+        f"{'filterfl_false_alarm_rate'.removeprefix(prefix)}, the share of honest uploads that "
+        "you accept to lose"
+    ]
+
+
 def _unshared(keys: Iterable[str]) -> list[str]:
-    return [key for key in keys if key not in SHARED_KEYS and key not in fedml_keys.ALL]
+    known = SHARED_KEYS.union(fedml_keys.ALL, RETIRED_KEYS)
+    return [key for key in keys if key not in known]
 
 
 def _names() -> list[str]:

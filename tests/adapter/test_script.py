@@ -129,7 +129,7 @@ def test_honest_training_is_the_scripts_own_and_is_averaged(run_script):
     ("values", "message"),
     [
         ({"enable_attack": True, "attack_type": "badnet"}, "Did you mean 'badnets'"),
-        ({"defense_type": "filterfl", "filterfl_treshold": 1}, "filterfl_threshold"),
+        ({"defense_type": "filterfl", "filterfl_histroy": 1}, "filterfl_history"),
         ({"defense_type": "flip"}, "changes local training"),
         ({"defense_type": "filterfl", "bypass": True}, "bypasses the defense"),
         ({"defense_type": "filterfl", "federated_optimizer": "FedProx"}, "FedAvg"),

@@ -120,9 +120,9 @@ def test_bad_input_exits_with_2_before_anything_is_written(tmp_path, words, mess
 
 
 def test_list_shows_names_with_their_settings():
-    assert "filterfl_threshold: 5.0" in invoke("list").output
+    assert "filterfl_radius: 3.0" in invoke("list").output
     only = invoke("list", "BadNets").output
-    assert "badnets" in only and "filterfl_threshold" not in only
+    assert "badnets" in only and "filterfl_radius" not in only
     assert invoke("list", "defences").exit_code == 2
 
 

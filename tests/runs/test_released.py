@@ -34,6 +34,7 @@ def test_its_checkpoints_resume(sweep, seed, played, rounds):
     result = invoke("run", path, "--resume", f"comm_round={rounds}")
     assert f"Resuming after round {played}" in result.stderr
     assert RunFolder(path).summary()["rounds"] == rounds
+    assert f"changed in round {played + 1}" in " ".join(RunFolder(path).summary()["cautions"])
     after = (path / "decisions.csv").read_text().splitlines()
     assert all(new.startswith(old) for old, new in zip(before, after[: len(before)], strict=True))
 

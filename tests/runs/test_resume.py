@@ -1,3 +1,4 @@
+import json
 import resource
 import shlex
 import shutil
@@ -129,10 +130,13 @@ def test_a_second_run_damages_nothing(whole, copy):
 def test_a_run_that_stored_a_retired_setting_resumes_but_a_config_with_it_is_refused(tmp_path):
     path = run(tiny_config(defense_type="filterfl", comm_round=1, run_dir=tmp_path / "run")).path
     stored = (path / "config.yaml").read_text()
-    old = stored.replace("  filterfl_strikes:", "  filterfl_take_back: true\n  filterfl_strikes:")
+    old = stored.replace("  filterfl_radius:", "  filterfl_threshold: 5.0\n  filterfl_radius:")
+    identity = json.loads((path / "identity.json").read_text())
+    identity["settings"]["filterfl_threshold"] = 5.0
+    (path / "identity.json").write_text(json.dumps(identity))
     for folder in (path, tmp_path):
         (folder / "config.yaml").write_text(old)
-    with pytest.raises(InputError, match="unknown key 'filterfl_take_back'"):
+    with pytest.raises(InputError, match="filterfl_threshold: gone"):
         load_config(tmp_path)
     longer = load_config(path, {"comm_round": 2, "run_dir": path})
     assert run(longer, resume=True).summary()["rounds"] == 2

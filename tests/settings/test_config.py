@@ -19,7 +19,7 @@ attack_args:
   attack_type: badnets
 defense_args:
   defense_type: filterfl
-  filterfl_threshold: 6
+  filterfl_radius: 6
 """
 
 
@@ -77,14 +77,14 @@ def test_each_steps_problems_come_at_once_with_the_nearest_names():
         "epochs": 0,
         "dataset": "mnst",
         "defense_type": "filterfl",
-        "filterfl_treshold": 3,
+        "filterfl_histroy": 3,
         "filterfl_radius": -1,
         "attack_type": "badnet",
     }
     for fixes, count, suggestions in (
         ({}, 4, ["comm_round", "mnist", "badnets"]),
         ({"epochs": 1, "dataset": "mnist", "attack_type": "badnets"}, 1, ["comm_round"]),
-        (None, 2, ["filterfl_threshold"]),
+        (None, 2, ["filterfl_history"]),
     ):
         values = values | fixes if fixes is not None else dict(list(values.items())[1:])
         with pytest.raises(InputError) as caught:
@@ -114,9 +114,9 @@ def test_wrong_names_and_shared_keys_are_told_without_pytorch(words, answer):
 
 
 def test_overrides_use_bare_keys_and_the_keys_types(tmp_path):
-    config = load(tmp_path, CLEAN, "comm_round=7", "filterfl_threshold=1e1", "run_dir=2024")
+    config = load(tmp_path, CLEAN, "comm_round=7", "filterfl_radius=1e1", "run_dir=2024")
     assert config.settings.comm_round == 7
-    assert config.defenses["filterfl"].threshold == 10
+    assert config.defenses["filterfl"].radius == 10
     assert config.settings.run_dir == tmp_path / "2024"
     with pytest.raises(InputError, match="key=value"):
         load(tmp_path, CLEAN, "comm_round", "7")

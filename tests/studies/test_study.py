@@ -18,7 +18,7 @@ STUDY = """\
 base: demo
 settings: {comm_round: 3}
 grid:
-  defense_type: [none, {defense_type: filterfl, filterfl_threshold: 4}]
+  defense_type: [none, {defense_type: filterfl, filterfl_radius: 4}]
   random_seed: [0, 1, 2]
 small:
   settings: {comm_round: 1}
@@ -35,7 +35,7 @@ def test_every_combination_gets_a_folder_of_its_own():
     runs = runs_of(STUDY)
     cases = [(list(run.config.defenses), run.config.settings.random_seed) for run in runs]
     assert cases == [(names, seed) for names in ([], ["filterfl"]) for seed in range(3)]
-    assert runs[-1].config.defenses["filterfl"].threshold == 4
+    assert runs[-1].config.defenses["filterfl"].radius == 4
     assert len({run.config.settings.run_dir for run in runs + runs_of(STUDY, epochs=5)}) == 12
 
 

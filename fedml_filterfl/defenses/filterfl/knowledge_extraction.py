@@ -6,7 +6,7 @@ from torch import Tensor
 from fedml_filterfl.defenses.base import Setup
 from fedml_filterfl.defenses.filterfl import cgan
 from fedml_filterfl.defenses.filterfl.cgan import Loss
-from fedml_filterfl.defenses.filterfl.settings import RecoverySettings
+from fedml_filterfl.defenses.filterfl.settings import FilterSettings
 from fedml_filterfl.models.base import Network, denormalise
 
 
@@ -26,12 +26,8 @@ def knowledge_objective(previous: Network, mean_upload: Network, gamma: float) -
     )
 
 
-CONTRAST = 2
-"""CGAN-1's pixels reach so many standard deviations of the data from its mean."""
-
-
 def extract_knowledge(
-    settings: RecoverySettings,
+    settings: FilterSettings,
     setup: Setup,
     previous: Network,
     mean_upload: Network,
@@ -39,12 +35,16 @@ def extract_knowledge(
 ) -> Tensor:
     """Step 1: one sample for each class, from CGAN-1 and Equation 2."""
     loss = knowledge_objective(previous, mean_upload, settings.gamma1)
+
+    def pixels(outputs: Tensor) -> Tensor:
+        return denormalise(setup.model, settings.contrast * outputs)
+
     outputs = cgan.generate(
         setup,
-        lambda outputs, classes: loss(denormalise(setup.model, CONTRAST * outputs), classes),
+        lambda outputs, classes: loss(pixels(outputs), classes),
         generator,
         steps=settings.e1,
         rate=settings.generator_rate,
         grid=settings.grid,
     )
-    return denormalise(setup.model, CONTRAST * outputs).clamp(0, 1)
+    return pixels(outputs).clamp(0, 1)

@@ -20,6 +20,7 @@ from fedml_filterfl.defenses.filterfl.defense import FilterFL
 from fedml_filterfl.learning.training import Recipe
 from fedml_filterfl.models.base import fastest_layout, take_pixels, unwrapped
 from fedml_filterfl.models.weights import adapted, renamed
+from fedml_filterfl.settings.keys import retired_keys
 
 
 @dataclass(frozen=True)
@@ -27,10 +28,10 @@ class Outcome:
     """A filtered round. The lists follow the order of the uploads."""
 
     weights: Weights
-    """The next global model: as a rule, the mean of the accepted uploads."""
+    """The next global model: the mean of the accepted uploads."""
     decisions: list[Decision]
     triggers: list[Tensor | None]
-    """Each upload's best-scoring trigger, as a change to pixels; None for a malformed upload."""
+    """The trigger fitted to each upload, as a change to pixels; None for a malformed upload."""
 
     @property
     def scores(self) -> list[float | None]:
@@ -44,7 +45,7 @@ class Outcome:
 
 
 class Filter:
-    """The ``filterfl`` defense. Keep one object for a whole run: it remembers triggers.
+    """The ``filterfl`` defense. Keep one object for a whole run: it remembers recent uploads.
 
     Args:
         model: the architecture; it is copied, and its weights are not used. It returns logits.
@@ -53,7 +54,7 @@ class Filter:
         std: use ``mean=0, std=1`` for a model that takes the pixels as they are.
         device: where the networks run. By default, the GPU where there is one.
         seed: makes the result repeatable.
-        settings: ``filterfl``'s settings without their prefix, such as ``threshold=5``.
+        settings: ``filterfl``'s settings without their prefix, such as ``false_alarm_rate=0.01``.
     """
 
     def __init__(
@@ -67,6 +68,8 @@ class Filter:
         seed: int = 0,
         **settings: Any,
     ) -> None:
+        if problems := retired_keys(settings, "filterfl_"):
+            raise InputError(*problems)
         try:
             options = FilterFL.Settings(**settings)
         except ValidationError as error:
@@ -98,7 +101,7 @@ class Filter:
 
         ``previous`` is the global model that the clients trained from. Take a copy of it if your
         loop goes on training the same module: a plain ``state_dict()`` follows the module.
-        ``clients`` names each upload's sender; without it, no evidence adds up against a client.
+        ``clients`` names each upload's sender; without it, a client's earlier uploads vouch for it.
 
         Raises:
             InputError: if no upload fits the model. One that does not is otherwise excluded.

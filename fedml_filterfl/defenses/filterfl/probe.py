@@ -10,19 +10,13 @@ knew. What is left is what the upload has newly learned about the trigger.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from fedml_filterfl.core.devices import images_per_pass
 from fedml_filterfl.core.threads import side_by_side
-from fedml_filterfl.defenses.filterfl.scoring import upload_sizes, youth
 from fedml_filterfl.models.base import Network
-
-MIRROR_SAMPLES = 3
-"""Samples that a trigger's negative is tried on."""
 
 
 def centred(logits: Tensor) -> Tensor:
@@ -49,33 +43,13 @@ class Probe:
         """Return how much more than ``old`` it favours each class, on the plain samples."""
         return (self.at_rest - old.at_rest).mean(0)
 
+    def distance(self, old: Probe) -> Tensor:
+        """Return how far it has moved from ``old`` on the plain samples, beyond that bias."""
+        return (self.at_rest - old.at_rest - self.bias(old)).norm(dim=1).mean()
+
     def _answer(self, images: Tensor) -> Tensor:
         images.detach().clamp_(0, 1)  # the gradient ignores the clip
         return self._network(images.flatten(0, 1)).unflatten(0, images.shape[:2])
-
-
-@dataclass(frozen=True)
-class Probes:
-    """A round's previous model and its uploads, on the same samples."""
-
-    old: Probe
-    uploads: Sequence[Probe]
-
-    @cached_property
-    def favourites(self) -> Tensor:
-        """The class that each upload has moved towards most, on the plain samples."""
-        return torch.stack([upload.bias(self.old).argmax() for upload in self.uploads])
-
-    @cached_property
-    def sizes(self) -> Tensor:
-        """How far each upload has moved, on the plain samples."""
-        at_rest = torch.stack([upload.at_rest for upload in self.uploads])
-        return upload_sizes(at_rest - self.old.at_rest)
-
-    @cached_property
-    def youth(self) -> float:
-        """How young the previous model is, from 0 to 1, by the median upload."""
-        return float(youth(self.sizes.nanmedian(), self.old.at_rest))
 
 
 def mean_responses(
@@ -84,12 +58,6 @@ def mean_responses(
     """Return R's mean over the samples, shaped (probes, triggers, classes)."""
     respond = torch.no_grad()(lambda probe: probe(triggers, rows).mean(1))
     return torch.stack(side_by_side(respond, probes, triggers.device))
-
-
-def mirrored_responses(probes: Sequence[Probe], triggers: Tensor) -> Tensor:
-    """Return the mean R to each trigger and to its negative: (probes, 2, triggers, classes)."""
-    negative = mean_responses(probes, -triggers, slice(MIRROR_SAMPLES))
-    return torch.stack([mean_responses(probes, triggers), negative], 1)
 
 
 def objective(

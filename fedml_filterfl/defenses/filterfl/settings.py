@@ -1,4 +1,4 @@
-"""The settings of FilterFL's Steps 1 and 2."""
+"""Every number of FilterFL that was set by hand."""
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -6,9 +6,11 @@ from fedml_filterfl.core.component import Options
 from fedml_filterfl.settings.types import Fraction
 
 
-class RecoverySettings(Options):
-    """The settings of Steps 1 and 2."""
+class FilterSettings(Options):
+    """One set of defaults serves every data set and attack."""
 
+    false_alarm_rate: float = Field(0.005, gt=0, le=0.25)
+    """The share of honest uploads that you accept to lose. It sets the threshold."""
     e1: NonNegativeInt = 12
     """Training steps of CGAN-1."""
     e2: NonNegativeInt = 15
@@ -19,13 +21,31 @@ class RecoverySettings(Options):
     """Adam's learning rate for both generators."""
     grid: int = Field(6, ge=0, le=64)
     """CGAN-1 draws so many points a side, which keeps its samples smooth. 0: every pixel."""
+    contrast: PositiveFloat = 2.0
+    """Its pixels reach so many standard deviations of the data from their mean."""
+    samples: PositiveInt = 10
+    """Most samples that a trigger is tried on, classes searched, and uploads compared with."""
     radius: PositiveFloat = 3.0
     """Largest L2 norm of a trigger, with pixels in [0, 1]."""
     penalty: NonNegativeFloat = 0.5
     """Weight of the demand that a trigger leave the previous model alone."""
-    sharpen_classes: PositiveInt = 2
-    """Classes whose triggers are sharpened to the end against each upload."""
     sharpen_steps: NonNegativeInt = 8
-    """Ascent steps of that sharpening."""
-    samples: PositiveInt = 10
-    """Most generated samples that a trigger is tried on, so that cost is linear in classes."""
+    """Ascent steps that fit the triggers to each upload."""
+    sharpen_length: PositiveFloat = 0.6
+    """The first of those steps, as a share of the radius."""
+    history: int = Field(80, ge=0, le=1000)
+    """Uploads that are compared, counting the round's own."""
+    width: int = Field(64, ge=2, le=256)
+    """A layer's inputs are sketched to so many dimensions, and a whole update to its square."""
+    ridge: float = Field(1e-3, ge=1e-5)
+    """Added to the reference for novelty, as a share of its mean eigenvalue."""
+    trusted: float = Field(0.6, gt=0, lt=1)
+    """The share of the uploads that is taken to be honest."""
+    sharpness: PositiveFloat = 0.5
+    """Evidence is joined by a soft maximum: near 0 its mean, and when large its maximum."""
+    least_spread: NonNegativeFloat = 0.2
+    """Novelty is taken to vary by at least this, however alike the honest uploads are."""
+    noise: float = Field(0.3, ge=1e-3)
+    """Ridge of the regression through which similar uploads share evidence."""
+    majority_ratio: float = Field(6.0, gt=1)
+    """A trigger is common if many answer it so many times as much as the least affected do."""

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count
 
 import torch
@@ -13,45 +12,28 @@ from fedml_filterfl.core.updates import Weights, weighted_mean
 from fedml_filterfl.defenses.base import Setup
 from fedml_filterfl.defenses.filterfl import cgan
 from fedml_filterfl.defenses.filterfl.knowledge_extraction import extract_knowledge
-from fedml_filterfl.defenses.filterfl.probe import (
-    Probe,
-    Probes,
-    mean_responses,
-    mirrored_responses,
-    objective,
-)
-from fedml_filterfl.defenses.filterfl.search import Search, project, rotating_rows
-from fedml_filterfl.defenses.filterfl.settings import RecoverySettings
+from fedml_filterfl.defenses.filterfl.probe import Probe, mean_responses, objective
+from fedml_filterfl.defenses.filterfl.search import project, rotating_rows, sharpen
+from fedml_filterfl.defenses.filterfl.settings import FilterSettings
 from fedml_filterfl.models.base import frozen
 
-CANDIDATES = 10
-"""Classes searched for each upload."""
 GROUP = 5
-"""Uploads searched together."""
+"""Uploads searched together. It changes the speed alone."""
 
 
 @dataclass(frozen=True)
-class Recovery(Probes):
-    """Probes, with a sample for each class and a trigger and class for each upload."""
+class Recovery:
+    """A round's models, with a sample for each class and a trigger and class for each upload."""
 
+    old: Probe
+    uploads: Sequence[Probe]
     samples: Tensor
     triggers: Tensor
     classes: Tensor
 
-    @cached_property
-    def known(self) -> Tensor:
-        """The previous model's mean R, shaped (2, uploads, classes): on each trigger, mirrored."""
-        return mirrored_responses([self.old], self.triggers)[0]
-
-    @cached_property
-    def answers(self) -> Tensor:
-        """Each upload's E on its own trigger, in the same shape."""
-        pairs = zip(self.uploads, self.triggers, strict=True)
-        return torch.cat([mirrored_responses([u], t[None])[0] for u, t in pairs], 1) - self.known
-
 
 def recover(
-    settings: RecoverySettings,
+    settings: FilterSettings,
     setup: Setup,
     previous: Weights,
     uploads: Sequence[Weights],
@@ -64,24 +46,17 @@ def recover(
     chosen = samples[torch.randperm(len(samples), generator=generator)[: settings.samples]]
     old, mean, *probes = side_by_side(lambda net: Probe(net, chosen), networks, setup.device)
     starts = _filter_triggers(settings, setup, old, mean, len(uploads), generator)
-    candidates, settled = _candidates(old, probes, starts), not Probes(old, probes).youth
-
-    def sharpen(first: int) -> tuple[Tensor, Tensor]:
-        group = slice(first, first + GROUP)
-        search, classes = (
-            Search(old, probes[group], settings.radius, settings.penalty),
-            candidates[group],
-        )
-        return search.best(
-            starts[classes], classes, settings.sharpen_classes, settings.sharpen_steps, settled
-        )
-
-    found = side_by_side(sharpen, range(0, len(uploads), GROUP), setup.device)
+    classes = _candidates(old, probes, starts, settings.samples)
+    found = side_by_side(
+        lambda group: sharpen(settings, old, probes[group], starts, classes[group]),
+        [slice(first, first + GROUP) for first in range(0, len(uploads), GROUP)],
+        setup.device,
+    )
     return Recovery(old, probes, samples, *map(torch.cat, zip(*found, strict=True)))
 
 
 def _filter_triggers(
-    settings: RecoverySettings,
+    settings: FilterSettings,
     setup: Setup,
     old: Probe,
     mean: Probe,
@@ -105,12 +80,12 @@ def _filter_triggers(
     return project(outputs, settings.radius)
 
 
-def _candidates(old: Probe, uploads: Sequence[Probe], starts: Tensor) -> Tensor:
+def _candidates(old: Probe, uploads: Sequence[Probe], starts: Tensor, most: int) -> Tensor:
     """Return the classes to search for each upload: all, or those that it has changed most."""
-    if len(starts) <= CANDIDATES:
+    if len(starts) <= most:
         return torch.arange(len(starts), device=starts.device).expand(len(uploads), -1)
     responses = mean_responses([old, *uploads], starts, slice(1))
     pushes = (responses[1:] - responses[0]).diagonal(dim1=1, dim2=2)
     biases = torch.stack([upload.bias(old) for upload in uploads])
     ranks = torch.stack([pushes, biases.abs()]).argsort(descending=True, stable=True).argsort()
-    return ranks.amin(0).argsort(stable=True)[:, :CANDIDATES]
+    return ranks.amin(0).argsort(stable=True)[:, :most]

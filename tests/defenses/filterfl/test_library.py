@@ -75,13 +75,11 @@ def test_misuse_is_named(saved):
         new_filter(saved[0])(previous, uploads, "aabcde")
 
 
-def test_a_named_client_stays_out_after_it_is_caught(saved):
+def test_an_attacker_is_caught_again_once_its_upload_is_in_the_history(saved):
     previous, *uploads = map(load_file, saved[1])
-    honest = uploads[:2] + uploads[3:]
-    for names, barred in (("abcdef", True), (None, False)):
-        defense = new_filter(saved[0])
-        defense(previous, uploads, names)
-        assert defense(previous, honest, names and names[:5]).excluded[2] == barred
+    defense = new_filter(saved[0])
+    for _ in range(2):
+        assert defense(previous, uploads, "abcdef").excluded == [i == 2 for i in range(6)]
 
 
 @pytest.mark.parametrize(

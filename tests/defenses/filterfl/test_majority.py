@@ -1,48 +1,15 @@
-"""What FilterFL remembers, and how it holds against a majority and against framing."""
+"""How FilterFL holds against a majority, and against framing."""
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from fedml_filterfl import load_config
 from fedml_filterfl.core.serialisation import pack, unpack
 from fedml_filterfl.core.updates import Layout, snapshot, weighted_mean
 from fedml_filterfl.defenses.base import Round
-from fedml_filterfl.defenses.filterfl import records
 from fedml_filterfl.defenses.filterfl.defense import FilterFL
-from fedml_filterfl.defenses.filterfl.records import Strikes, Suspects
 from fedml_filterfl.rounds.client import Assignment
 from fedml_filterfl.rounds.experiment import Experiment
-
-
-@given(
-    st.lists(st.tuples(st.integers(0, 5), st.floats(0, 50, width=32)), min_size=1),
-    st.integers(0, 12),
-)
-def test_the_best_triggers_are_kept_and_no_class_crowds_out_the_others(found, count):
-    classes, scores = map(torch.tensor, zip(*found, strict=True))
-    new = Suspects(scores.view(-1, 1, 1, 1), classes, scores, classes, scores)
-    kept = Suspects.none((1, 1, 1)).joined(new, 2, count)
-    by_class = [sorted(s for c, s in found if c == own and s > 2)[-3:] for own in range(6)]
-    best = sorted((score for part in by_class for score in part), reverse=True)[:count]
-    assert kept.priority.tolist() == kept.triggers.flatten().tolist() == best
-
-
-def test_strikes_forgive_a_narrow_alarm_and_wear_off():
-    strikes, barred = Strikes(), []
-    for multiple in (1.4, 0.3, 4, 0.4, 0.4, 0.4):
-        strikes.add(7, multiple)
-        barred.append(Strikes(strikes.state_dict()).bars(7))
-    assert barred == [False, False, True, True, True, False]
-
-
-def test_strikes_are_bounded_when_clients_never_come_back():
-    strikes = Strikes()
-    for client in range(records.MOST_CLIENTS + 5):
-        strikes.add(client, 9)
-    assert len(strikes.state_dict()["clients"]) == records.MOST_CLIENTS
-    assert (strikes.bars(4), strikes.bars(5)) == (False, True)
 
 
 @pytest.fixture(scope="module")
@@ -72,11 +39,12 @@ def digits():
     return previous, honest, poisoned, judge
 
 
-def test_eight_attackers_of_ten_are_caught_and_the_step_is_shortened(digits):
-    previous, honest, poisoned, judge = digits
+def test_eight_attackers_of_ten_are_caught_and_then_ten_of_ten(digits):
+    _, honest, poisoned, judge = digits
     verdict, state = judge(honest[:2] + poisoned[2:])
     assert [decision.excluded for decision in verdict.decisions] == [False] * 2 + [True] * 8
-    torch.testing.assert_close(verdict.weights, weighted_mean([previous, *honest[:2]], [3, 1, 1]))
+    torch.testing.assert_close(verdict.weights, weighted_mean(honest[:2], [1, 1]))
+    assert {decision.suspect for decision in verdict.decisions[2:]} == {3}
 
     verdict, _ = judge(poisoned, state, 2, range(10, 20))  # ten strangers, and none is honest
     assert sum(decision.excluded for decision in verdict.decisions) >= 9

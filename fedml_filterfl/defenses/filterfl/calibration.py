@@ -1,0 +1,133 @@
+"""One score for each upload, calibrated on the uploads that look honest."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from scipy import special
+from torch import Tensor
+from torch.nn import functional as F
+
+from fedml_filterfl.defenses.filterfl.history import History
+from fedml_filterfl.defenses.filterfl.novelty import novelty
+from fedml_filterfl.defenses.filterfl.settings import FilterSettings
+
+SIGNALS = ("novelty", "unlearning", "response")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """In standard deviations of the honest uploads."""
+
+    total: Tensor
+    signals: Tensor
+    """Shaped (``SIGNALS``, uploads)."""
+    honest: Tensor
+    """Marks the uploads that have calibrated them."""
+
+    def normal(self) -> Tensor:
+        """Return ``total`` on the normal scale, allowing for how few uploads have calibrated it."""
+        count = max(2, int(self.honest.sum()))
+        deviations = self.total.double().numpy() / math.sqrt(1 + 1 / count)
+        tails = special.stdtr(count - 1, -abs(deviations)).clip(min=1e-300)
+        return torch.from_numpy(-special.ndtri(tails)).copysign(self.total)
+
+
+def score(settings: FilterSettings, history: History, widths: Sequence[int]) -> Scores:
+    """Score every upload of ``history``.
+
+    Attackers hide each other's novelty, so an upload's first references are those least like it.
+    The second are those that then score lowest.
+    """
+    others = (history.clients[:, None] != history.clients) & ~history.common
+    sharing = _sharing(history, settings.noise)
+
+    def against(references: Tensor) -> Scores:
+        means = F.normalize(references.float(), p=1, dim=1) @ history.moments
+        views = novelty(history.moments, means, widths, settings.ridge)
+        return _calibrate(settings, history, views, sharing)
+
+    first = against(_lowest(_likeness(history), others, settings.trusted))
+    return against(_lowest(first.total.expand_as(others), others, settings.trusted))
+
+
+def _calibrate(
+    settings: FilterSettings, history: History, views: Tensor, sharing: Tensor
+) -> Scores:
+    """Standardise the evidence by the honest uploads, which a forward search finds."""
+    evidence = torch.cat([views, history.unlearning[None], history.responses[None]])
+    evidence = evidence - _levels(evidence, history, settings.trusted / 2)
+    eligible = ~history.common
+    # Bonferroni's bound: a round seldom loses an honest upload from the calibration.
+    rate = settings.false_alarm_rate / int((history.rounds == history.rounds[-1]).sum())
+
+    def by(honest: Tensor) -> Scores:
+        def join(rows: Tensor, least: float = 0) -> Tensor:
+            return _standard((settings.sharpness * rows).logsumexp(0), honest, least)
+
+        novel = join(_standard(evidence[:-2], honest, settings.least_spread), settings.least_spread)
+        signals = torch.cat([novel[None], _standard(evidence[-2:], honest)])
+        most = _limit(honest, rate)
+        signals = _standard(signals + signals.clamp(-most, most) @ sharing.T, honest)
+        return Scores(join(signals), signals, honest)
+
+    scores = by(eligible)
+    for _ in range(2):
+        scores = by(_lowest(scores.total, eligible, settings.trusted))
+    for _ in range(len(history)):
+        grown = scores.honest | eligible & (scores.total < _limit(scores.honest, rate))
+        if grown.equal(scores.honest):
+            break
+        scores = by(grown)
+    return scores
+
+
+def _levels(evidence: Tensor, history: History, share: float) -> Tensor:
+    """Return what is usual in each upload's round, as the evidence drifts with training."""
+    usable = evidence.where(~history.common, torch.nan)
+    levels = usable.nanquantile(share, 1, keepdim=True).nan_to_num(0).repeat(1, len(history))
+    for round in history.rounds.unique():
+        members = history.rounds == round
+        if (members & ~history.common).sum() > 2:
+            levels[:, members] = usable[:, members].nanquantile(share, 1, keepdim=True)
+    return levels
+
+
+def _sharing(history: History, noise: float) -> Tensor:
+    """Return the matrix that predicts each upload's evidence from other clients' uploads.
+
+    It is kernel ridge regression on the directions, which leaves out one client at a time.
+    """
+    identity = torch.eye(len(history))
+    precision = torch.linalg.inv(history.directions @ history.directions.T + noise * identity)
+    own = precision * (history.clients[:, None] == history.clients)
+    return identity - torch.linalg.solve(own, precision)
+
+
+def _likeness(history: History) -> Tensor:
+    """Return the cosines of the directions, less the mean of their rounds."""
+    together = F.normalize((history.rounds[:, None] == history.rounds).float(), p=1, dim=1)
+    directions = F.normalize(history.directions - together @ history.directions)
+    return directions @ directions.T
+
+
+def _lowest(values: Tensor, among: Tensor, share: float) -> Tensor:
+    """Mark the lowest ``share`` of the ``values`` that ``among`` marks, in each row."""
+    most = values.where(among, torch.nan).nanquantile(share, -1, True, interpolation="higher")
+    return among & (values <= most)
+
+
+def _standard(values: Tensor, honest: Tensor, least: float = 0) -> Tensor:
+    """Standardise each row by its ``honest`` columns. One in which they agree says nothing."""
+    if honest.sum() < 2:
+        return torch.zeros_like(values)
+    spread, mean = torch.std_mean(values[..., honest], -1, keepdim=True)
+    return (values - mean) / spread.clamp(min=max(least, 1e-5))
+
+
+def _limit(honest: Tensor, rate: float) -> float:
+    """Return the score that a share ``rate`` of further honest uploads pass (Student's t)."""
+    if (count := int(honest.sum())) < 2:
+        return math.inf
+    return -float(special.stdtrit(count - 1, rate)) * math.sqrt(1 + 1 / count)

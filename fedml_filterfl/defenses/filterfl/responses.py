@@ -1,0 +1,88 @@
+"""What the recovered triggers say of the uploads: each one's response, and any common trigger."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fedml_filterfl.defenses.filterfl.probe import mean_responses
+from fedml_filterfl.defenses.filterfl.settings import FilterSettings
+from fedml_filterfl.defenses.filterfl.trigger_filtering import Recovery
+
+
+@dataclass(frozen=True)
+class CommonTrigger:
+    """A trigger that too many uploads answer for them to stand out, and that some ignore."""
+
+    trigger: Tensor
+    target: Tensor
+    floor: Tensor
+    """‖E‖ of the least affected uploads, for their size."""
+    age: Tensor
+    """Uploads judged since a round showed that."""
+
+
+class Responses:
+    """A round's triggers, each tried on its own upload and on a random panel of uploads."""
+
+    def __init__(
+        self, settings: FilterSettings, found: Recovery, generator: torch.Generator
+    ) -> None:
+        self._settings, self._found = settings, found
+        old, uploads, triggers = found.old, found.uploads, found.triggers
+        sizes = torch.stack([upload.distance(old) for upload in uploads])
+        self._sizes = sizes.where((sizes > 0) & sizes.isfinite(), torch.nan)
+        self._panel = sorted(
+            torch.randperm(len(uploads), generator=generator)[: settings.samples].tolist()
+        )
+        responses = mean_responses([old, *(uploads[place] for place in self._panel)], triggers)
+        self._known = responses[0]
+        self._on_panel = (responses[1:] - self._known) / self._sizes[self._panel, None, None]
+
+    def own(self) -> Tensor:
+        """Return log(1 + each upload's push on its own trigger, over what the others do)."""
+        found, typical = self._found, self._sizes.nanmedian()
+        pairs = zip(found.uploads, found.triggers, strict=True)
+        own = torch.cat([upload(trigger[None]).mean(1) for upload, trigger in pairs]) - self._known
+        others = self._on_panel.norm(dim=2)
+        others[range(len(self._panel)), self._panel] = torch.nan
+        unit = (
+            others.nanquantile(1 - self._settings.trusted, dim=0) * (typical * self._sizes).sqrt()
+        )
+        # Honest clients strengthen what the old model takes as a sign of the class.
+        unit = unit.nan_to_num(torch.inf) + _pushes(self._known, found.classes).clamp(min=0)
+        return (_pushes(own, found.classes).clamp(min=0) / unit.clamp(min=1e-12)).log1p()
+
+    def common(self, last: CommonTrigger | None) -> tuple[Tensor, CommonTrigger | None]:
+        """Return each upload's push on a common trigger, as a multiple of the floor, and which.
+
+        The ``last`` one serves while the round shows none, since a round may have no honest upload.
+        """
+        settings, found = self._settings, self._found
+        best = self._contrast(self._on_panel, found.classes)[0].nan_to_num(0).argmax()
+        triggers, classes = found.triggers[best, None], found.classes[best, None]
+        if last:
+            triggers = torch.cat([triggers, last.trigger[None]])
+            classes = torch.cat([classes, last.target[None]])
+        responses = mean_responses([found.old, *found.uploads], triggers)
+        responses = (responses[1:] - responses[0]) / self._sizes[:, None, None]
+        contrasts, floors = self._contrast(responses, classes)
+        pushes, best = _pushes(responses, classes).nan_to_num(0), contrasts.nan_to_num(0).argmax()
+        if contrasts[best] > settings.majority_ratio:
+            fresh = CommonTrigger(triggers[best], classes[best], floors[best], torch.tensor(0))
+            return pushes[:, best] / fresh.floor, fresh
+        if last and last.age < settings.history:
+            return pushes[:, 1] / last.floor, replace(last, age=last.age + len(pushes))
+        return torch.zeros_like(self._sizes), None
+
+    def _contrast(self, responses: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the push that the untrusted share reaches, over the floor, and that floor."""
+        settings = self._settings
+        low = responses.norm(dim=2).nanquantile(1 / settings.samples, 0, interpolation="lower")
+        high = _pushes(responses, classes).nanquantile(settings.trusted, 0, interpolation="lower")
+        return high / low, low
+
+
+def _pushes(responses: Tensor, classes: Tensor) -> Tensor:
+    """Pick each trigger's own class from responses shaped (..., triggers, classes)."""
+    return responses[..., torch.arange(len(classes), device=classes.device), classes]
