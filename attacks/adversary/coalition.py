@@ -53,7 +53,7 @@ class Adversary:
             self.rule = self._build(rule) if rule else TrainingRule(Options(), self.trigger.goal)
         self._control = None
         if kind.optimised() and settings.attack_floor:
-            self._control = Control(self._build_triggers(trigger), task, settings.random_seed)
+            self._control = Control(self._build_triggers(trigger), task, settings)
         usable = {client: self.trigger.usable(task.clients[client]) for client in self.malicious}
         self._schedule = Schedule(
             settings,
@@ -62,6 +62,7 @@ class Adversary:
             kind.roles(config.attacks[trigger]),
         )
         rates = [DEFENSES[name].server_rates(options) for name, options in config.defenses.items()]
+        rates.append((settings.server_rate(), 1.0))
         self._rate, self._buffer_rate = (
             math.prod(pair[part] for pair in rates) if settings.attack_scale == "auto" else 1.0
             for part in (0, 1)

@@ -7,7 +7,7 @@ control model that never receives a poisoned update.
 
 The control is the global model until the first attack. From then on it takes one honest local round
 a round, on an even mix of the round's clients' clean data: as many steps as a round of FedAvg
-makes, for the cost of one more client.
+makes, for the cost of one more client. Under FedOpt it has a server optimiser of its own.
 """
 
 import copy
@@ -21,16 +21,19 @@ from torch import nn
 from fedml_filterfl.attacks.adversary.targets import Triggers
 from fedml_filterfl.attacks.common.pool import Pool
 from fedml_filterfl.core import seeds
-from fedml_filterfl.core.updates import State, Weights, nest, snapshot, to_device, unnest
+from fedml_filterfl.core.updates import Layout, State, Weights, nest, snapshot, to_device, unnest
+from fedml_filterfl.learning.server_optimizer import ServerOptimizer
 from fedml_filterfl.learning.task import Task
 from fedml_filterfl.learning.training import LocalRound, fit
+from fedml_filterfl.settings import Settings
 
 
 class Control:
     """A clean model and the twin triggers. It only measures: the run does not depend on it."""
 
-    def __init__(self, triggers: Triggers, task: Task, seed: int) -> None:
-        self.triggers, self._task, self._seed = triggers, task, seed
+    def __init__(self, triggers: Triggers, task: Task, settings: Settings) -> None:
+        self.triggers, self._task, self._seed = triggers, task, settings.random_seed
+        self._optimizer = ServerOptimizer(settings, Layout.of(task.model))
         self._model = copy.deepcopy(task.model)
         self._weights: Weights = {}
 
@@ -50,7 +53,7 @@ class Control:
         count = size * math.ceil(fmean(map(len, members)) / size)
         generator = seeds.generator(self._seed, "control", local.round)
         fit(replace(local, data=Pool(members, count), generator=generator))
-        self._weights = snapshot(self._model)
+        self._weights = self._optimizer.step(self._weights, snapshot(self._model))
 
     def model(self, global_model: nn.Module) -> nn.Module:
         """Return the control model."""
@@ -61,9 +64,11 @@ class Control:
 
     def state_dict(self) -> State:
         """Return the control model and the twin triggers."""
-        return nest("model", self._weights) | nest("trigger", self.triggers.state_dict())
+        state = nest("model", self._weights) | nest("optimizer", self._optimizer.state_dict())
+        return state | nest("trigger", self.triggers.state_dict())
 
     def load_state_dict(self, state: State) -> None:
         """Restore the control model and the twin triggers."""
         self._weights = to_device(unnest("model", state), self._task.device)
+        self._optimizer.load_state_dict(unnest("optimizer", state))
         self.triggers.load_state_dict(unnest("trigger", state))

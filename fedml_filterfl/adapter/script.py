@@ -34,10 +34,12 @@ from fedml_filterfl.settings.config import Config, check_config
 from fedml_filterfl.settings.data import DataArgs, ModelArgs
 from fedml_filterfl.settings.defense import AMBIGUOUS_KEYS, FEDML_KEYS
 from fedml_filterfl.settings.keys import known_keys
+from fedml_filterfl.settings.optimizers import OptimizerArgs
 
 SWITCHES = frozenset({"enable_attack", "enable_defense"})
 SCRIPT_KEYS = {
     "client_optimizer",
+    *OptimizerArgs.model_fields,
     *CommArgs.model_fields,
     *DataArgs.model_fields,
     *ModelArgs.model_fields,
@@ -128,7 +130,10 @@ def _is_wanted(values: Mapping[str, Any]) -> bool:
 def _script_config(values: Mapping[str, Any]) -> Config:
     """Check the keys that are ours, or nearly ours. Any others are the script's business."""
     asked = fedml_keys.switched_on(values, frozenset({"record_uploads", "feature_skew"}))
-    if asked := asked + ["a range of epochs"] * isinstance(values.get("epochs"), list):
+    asked += ["a range of epochs"] * isinstance(values.get("epochs"), list)
+    if str(algorithm := values.get("federated_optimizer", "FedAvg")).lower() != "fedavg":
+        asked.append(f"federated_optimizer {algorithm}, in place of FedAvg,")
+    if asked:
         raise InputError(
             f"{asked[0]} cannot work with a script's own data and training. Register your data "
             "set and model as plugins, and use 'fedml run'."

@@ -40,6 +40,8 @@ class Recipe:
     """Lower the rate along half a cosine, epoch by epoch."""
     bfloat16: bool = False
     """Run the forward pass in mixed precision."""
+    proximal: float = 0.0
+    """FedProx's μ."""
 
     @classmethod
     def honest(cls, settings: Settings, round: int, client: int | None = None) -> Recipe:
@@ -52,6 +54,7 @@ class Recipe:
             settings.weight_decay,
             settings.client_optimizer,
             bfloat16=settings.mixed_precision == "bfloat16",
+            proximal=settings.fedprox_mu if settings.federated_optimizer == "FedProx" else 0.0,
         )
 
     def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
@@ -118,8 +121,19 @@ def fit(
             with torch.autocast(images.device.type, torch.bfloat16, enabled=recipe.bfloat16):
                 value = loss(images, labels) if loss else F.cross_entropy(network(images), labels)
             value.backward()
+            if recipe.proximal:
+                _add_proximal_gradient(local)
             optimizer.step()
             optimizer.zero_grad()
             if after_step:
                 with torch.no_grad():
                     after_step()
+
+
+@torch.no_grad()
+def _add_proximal_gradient(local: LocalRound) -> None:
+    """Add μ(w − G), the gradient of FedProx's term (Li et al., 2020)."""
+    for name, parameter in local.model.named_parameters():
+        if parameter.grad is not None:
+            drift = parameter - local.received[name].to(parameter.device)
+            parameter.grad.add_(drift, alpha=local.recipe.proximal)

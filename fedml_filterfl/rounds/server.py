@@ -18,6 +18,7 @@ from fedml_filterfl.defenses.base import Decision, Defense, Round, Verdict, verd
 from fedml_filterfl.defenses.ideal import Ideal
 from fedml_filterfl.learning.evaluation import accuracy
 from fedml_filterfl.learning.privacy import privacy_facts
+from fedml_filterfl.learning.server_optimizer import ServerOptimizer
 from fedml_filterfl.learning.task import Task
 from fedml_filterfl.models.weights import renamed
 from fedml_filterfl.rounds.client import Assignment, Upload, Worker
@@ -47,6 +48,7 @@ class Server:
         self._defense, self._adversary = defense, adversary
         self._model = copy.deepcopy(task.model)
         self._layout = Layout.of(task.model)
+        self._optimizer = ServerOptimizer(settings, self._layout)
         self._planner = Worker(settings, task, defense)
         self._memories: dict[int, State] = {}
         self._seconds: dict[str, float] = defaultdict(float)
@@ -134,7 +136,8 @@ class Server:
             verdict = self._defend(sound, generator)
         self.decisions |= zip((u.client for u in sound), verdict.decisions, strict=True)
         self._recorder.keep_pictures(verdict.pictures)
-        return self._layout.conform(verdict.weights, self.weights, [u.weights for u in sound])
+        weights = self._layout.conform(verdict.weights, self.weights, [u.weights for u in sound])
+        return self._optimise(weights, verdict.decisions)
 
     def close_round(self, weights: Weights) -> None:
         """Adopt the new global model, test it if that is due, and record the round."""
@@ -160,6 +163,7 @@ class Server:
         self._model.load_state_dict(renamed(unnest("model", tensors), self.weights))
         self.weights = snapshot(self._model)
         self._defense.load_state_dict(unnest("defense", tensors))
+        self._optimizer.load_state_dict(unnest("optimizer", tensors))
         if self._adversary:
             self._adversary.load_state_dict(unnest("attack", tensors))
         self._memories = {c: unnest(f"client/{c}", tensors) for c in facts["remembering"]}
@@ -212,6 +216,7 @@ class Server:
 
     def _state(self) -> Checkpoint:
         tensors = nest("model", self.weights) | nest("defense", self._defense.state_dict())
+        tensors |= nest("optimizer", self._optimizer.state_dict())
         if self._adversary:
             tensors |= nest("attack", self._adversary.state_dict())
         for client, memory in self._memories.items():
@@ -239,6 +244,17 @@ class Server:
         if type(self._defense) is Ideal:
             return self._defense.aggregate_knowing(round, self._poisoned)
         return verdict_of(self._defense, round)
+
+    def _optimise(self, aggregate: Weights, decisions: Sequence[Decision]) -> Weights:
+        """Take FedOpt's step. A model in which no upload has a part is no step, and stands."""
+        if self._settings.federated_optimizer != "FedOpt":
+            return aggregate
+        aggregate = to_device(aggregate, self._task.device)
+        if not all(decision.excluded or decision.weight == 0 for decision in decisions):
+            return self._optimizer.step(self.weights, aggregate)
+        if not self._layout.flatten(aggregate).equal(self._layout.flatten(self.weights)):
+            self._optimizer.load_state_dict({})  # the defense has restarted training
+        return aggregate
 
     def _test_is_due(self) -> bool:
         wanted = self._adversary is not None and self._adversary.wants_evaluation(self.round)

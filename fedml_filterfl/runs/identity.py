@@ -11,6 +11,7 @@ from fedml_filterfl.core.digests import digest
 from fedml_filterfl.settings import Settings, files
 from fedml_filterfl.settings.backend import PLACEMENT_KEYS
 from fedml_filterfl.settings.config import Config
+from fedml_filterfl.settings.optimizers import unread_keys
 
 REVISION = 1
 """Of what all runs share: partition, built-in models, local training, averaging and testing.
@@ -65,6 +66,8 @@ class Identity:
             values["ldp_clients"] = "all"  # everyone is honest
         if values["partition_method"] == "homo":
             del values["partition_alpha"], values["partition_top_up"]
+        for key in unread_keys(values["federated_optimizer"], values["server_optimizer"]):
+            del values[key]
         values |= {"identity": "unrecorded"} if self.contents is None else self.contents
         values |= self.revisions
         return {key: _text(values[key]) for key in sorted(values) if values[key] not in (None, [])}

@@ -16,7 +16,7 @@ from fedml_filterfl.core.component import Options
 from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.core.plugins import load_plugins
 from fedml_filterfl.core.registry import ATTACKS, DATASETS, DEFENSES, MODELS, Registry
-from fedml_filterfl.settings import SECTIONS, Settings, attack_parts, fedml_keys, files
+from fedml_filterfl.settings import SECTIONS, Settings, attack_parts, fedml_keys, files, optimizers
 from fedml_filterfl.settings.defense import check_defenses
 from fedml_filterfl.settings.keys import stray_keys, unknown_own_keys
 
@@ -119,7 +119,9 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
         f"{key} is left off: a run contacts nobody"
         for key in fedml_keys.switched_on(values, fedml_keys.CLOUD_SWITCHES)
     )
-    notices += attack_parts.idle_keys(values, attacks)
+    notices += attack_parts.idle_keys(values, attacks) + optimizers.idle_keys(settings)
+    if settings.federated_optimizer == "FedOpt":
+        settings = settings.model_copy(update={"server_lr": settings.resolved_server_lr()})
     derived = ("attack_start_round",) * (settings.attack_start_round != start)
     return Config(settings, attacks, options, notices, derived).updated(plugins=plugins)
 

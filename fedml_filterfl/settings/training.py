@@ -2,9 +2,10 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
 from fedml_filterfl.core.component import Options
+from fedml_filterfl.settings.optimizers import OptimizerArgs
 from fedml_filterfl.settings.types import AnyCase, Epochs, Several
 
 
@@ -17,13 +18,9 @@ class CommonArgs(Options):
     """Your `.py` files, relative to the config file, or installed modules. They are run as code."""
 
 
-class TrainArgs(Options):
+class TrainArgs(OptimizerArgs):
     """Rounds and local training."""
 
-    federated_optimizer: Annotated[
-        Literal["FedAvg"], BeforeValidator(lambda v: "FedAvg" if str(v).lower() == "fedavg" else v)
-    ] = "FedAvg"
-    """FedML's algorithm."""
     client_num_in_total: PositiveInt = 100
     """Clients in the federation; at most one for each training image."""
     client_num_per_round: PositiveInt = 10

@@ -59,7 +59,7 @@ def test_files_as_people_save_them_give_the_clean_result(tmp_path, content):
         ("train_args: {learning_rate: .nan}", "learning_rate"),
         ("train_args: {epochs: !!python/object/apply:os.getpid []}", "cannot read"),
         ("train_args: {client_num_per_round: 101}", "more than client_num_in_total"),
-        ("train_args: {federated_optimizer: FedProx}", "FedAvg"),
+        ("train_args: {federated_optimizer: FedNova}", "FedAvg"),
         ("dp_args: {enable_dp: true}", "enable_dp"),
         ("#" * (2**20 + 1), "1 MiB"),
         ("# é\nepochs: 1".encode("latin-1"), "cannot read"),
