@@ -2,7 +2,7 @@
 
 import base64
 import sys
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from fedml_filterfl.adapter.plugins import Aggregator
 from fedml_filterfl.adapter.remote import MODEL, Farewell, ServerLink, Slots
 from fedml_filterfl.adapter.security import slots_taken
 from fedml_filterfl.cluster import services
-from fedml_filterfl.cluster.addresses import LOOPBACK
 from fedml_filterfl.cluster.children import Children
 from fedml_filterfl.cluster.dispatch import Dispatch
 from fedml_filterfl.cluster.packing import pack_orders
@@ -25,6 +24,7 @@ from fedml_filterfl.cluster.placement import local_workers
 from fedml_filterfl.cluster.watch import Watch
 from fedml_filterfl.rounds.experiment import Experiment
 from fedml_filterfl.runs.folder import RunFolder
+from fedml_filterfl.settings.services import Access
 
 
 class _Aggregator(Slots, FedMLAggregator):
@@ -89,7 +89,7 @@ def run_cross_device(experiment: Experiment) -> RunFolder:
                 access = services.start_services(children)
                 store = services.open_store(access)
                 for index in range(count):
-                    place = {"index": index, "count": count, "access": asdict(access)}
+                    place = {"index": index, "count": count, "access": access.model_dump()}
                     file = str(children.folder / f"devices_{index}.mnn")
                     command = children.python(run_devices, config, **place, file=file)
                     children.start(f"the process of device {index + 1}", command)
@@ -116,17 +116,11 @@ def _serve(args: Any, dispatch: Dispatch, files: MnnFormat, store: services.Stor
         manager.finish()
 
 
-def _fedml_keys(access: services.Access, folder: Path) -> dict[str, Any]:
+def _fedml_keys(access: Access, folder: Path) -> dict[str, Any]:
     return {
         "global_model_file_path": str(folder / "global.mnn"),
         "model_file_cache_folder": str(folder),
-        "customized_training_mqtt_config": {
-            "BROKER_HOST": LOOPBACK,
-            "BROKER_PORT": access.mqtt_port,
-            "MQTT_USER": services.USER,
-            "MQTT_PWD": access.password,
-            "MQTT_KEEPALIVE": services.KEEPALIVE,
-        },
+        "customized_training_mqtt_config": access.broker.for_fedml(),
         # With no endpoint FedML builds no client, and with no mapping it would ask its cloud.
         "customized_training_s3_config": dict.fromkeys(("BUCKET_NAME", "CN_S3_AKI", "CN_S3_SAK")),
     }

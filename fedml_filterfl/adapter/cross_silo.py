@@ -1,4 +1,4 @@
-"""FedML's cross-silo engine, over MPI or gRPC."""
+"""FedML's cross-silo engine, over MPI, gRPC or MQTT."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,6 +14,7 @@ from fedml_filterfl.adapter.plugins import Aggregator
 from fedml_filterfl.adapter.remote import Farewell, RemoteTrainer, ServerLink, Slots, WorkerLink
 from fedml_filterfl.adapter.security import slots_taken
 from fedml_filterfl.cluster.dispatch import Dispatch, check_same, introduction
+from fedml_filterfl.cluster.watch import Watch
 from fedml_filterfl.rounds.experiment import Experiment
 
 IDENTITY = "filterfl_identity"
@@ -25,7 +26,9 @@ class _Aggregator(Slots, FedMLAggregator):
         return weights, uploads, []  # FedML would look the accepted slots up among the workers
 
 
-class _Server(Farewell, ServerLink, FedMLServerManager):
+class SiloServer(Farewell, ServerLink, FedMLServerManager):
+    """FedML's server. It admits only silos that run its experiment."""
+
     joined: Callable[[int], None]
 
     def send_message_check_client_status(self, *_: Any) -> None:
@@ -39,9 +42,23 @@ class _Server(Farewell, ServerLink, FedMLServerManager):
         super().process_online_status(client_status, msg_params)
 
 
-class _Silo(WorkerLink, ClientMasterManager):
+class Silo(WorkerLink, ClientMasterManager):
+    """FedML's client. With a ``watch``, it gives up on a server that falls silent."""
+
     experiment: Experiment
-    waiting: Callable[[bool], None]
+    watch: Watch | None
+
+    def waiting(self, for_server: bool) -> None:
+        """Say whether it is the server's move."""
+        settings = self.experiment.config.settings
+        # The server may be waiting for another silo to start or to answer, and then it aggregates.
+        patience = max(settings.start_timeout, settings.round_timeout) + settings.round_timeout
+        if self.watch and not for_server:
+            self.watch.relax()
+        elif self.watch and (self.is_inited or self.backend == "GRPC"):
+            self.watch.expect(patience, "round_timeout", lambda: "the server")
+        elif self.watch:  # over a broker, the server may not be there at all
+            self.watch.expect(settings.start_timeout, "start_timeout", lambda: "the server")
 
     def receive_message(self, msg_type: int, msg_params: Any) -> None:
         self.waiting(False)
@@ -55,31 +72,36 @@ class _Silo(WorkerLink, ClientMasterManager):
         super().send_message(message)
 
 
-def serve(args: Any, dispatch: Dispatch, joined: Callable[[int], None] = lambda _: None) -> None:
+def serve(
+    args: Any,
+    dispatch: Dispatch,
+    joined: Callable[[int], None] = lambda _: None,
+    kind: type[SiloServer] = SiloServer,
+) -> None:
     """Play the remaining rounds as the server. ``joined`` gets each silo's rank as it comes."""
     task, slots = dispatch.experiment.task, args.client_num_per_round
     with slots_taken(dispatch.server, dispatch.experiment.adversary), ExitStack() as stack:
         ours = Aggregator(dispatch.server, task, args)
         aggregator = _Aggregator(None, None, 0, None, None, None, slots, task.device, args, ours)
         aggregator.dispatch = dispatch
-        manager = _Server(args, aggregator, args.comm, 0, len(dispatch.ranks), args.backend)
-        if args.backend == "GRPC":
-            stack.callback(manager.finish)  # frees the port after a failure too
+        manager = kind(args, aggregator, args.comm, 0, len(dispatch.ranks), args.backend)
+        if args.backend != "MPI":
+            stack.callback(manager.finish)  # frees the port or the broker after a failure too
         manager.attach(dispatch)
         manager.joined = joined
         manager.run()
 
 
 def work(
-    args: Any, experiment: Experiment, waiting: Callable[[bool], None] = lambda _: None
+    args: Any, experiment: Experiment, watch: Watch | None = None, kind: type[Silo] = Silo
 ) -> None:
-    """Play whichever clients the server sends. ``waiting`` is told when it is the server's move."""
+    """Play whichever clients the server sends."""
     with slots_taken(None, experiment.adversary), ExitStack() as stack:
         ours, device = RemoteTrainer(experiment.worker(), args), experiment.task.device
         silo = TrainerDistAdapter(args, device, args.rank, ours.model, 0, None, None, None, ours)
-        manager = _Silo(args, silo, args.comm, args.rank, args.worker_num, args.backend)
-        if args.backend == "GRPC":
+        manager = kind(args, silo, args.comm, args.rank, args.worker_num, args.backend)
+        if args.backend != "MPI":
             stack.callback(manager.finish)
-        manager.experiment, manager.waiting = experiment, waiting
+        manager.experiment, manager.watch = experiment, watch
         with manager.reporting_failure():
             manager.run()

@@ -17,14 +17,14 @@ from fedml_filterfl.adapter.patches import start_fedml
 from fedml_filterfl.adapter.plugins import Trainer
 from fedml_filterfl.adapter.remote import CAUSE, FAILED, MODEL, describe
 from fedml_filterfl.adapter.security import slots_taken
-from fedml_filterfl.cluster.addresses import LOOPBACK
 from fedml_filterfl.cluster.mnn_files import MnnFormat
 from fedml_filterfl.cluster.packing import pack_uploads, unpack_orders
 from fedml_filterfl.cluster.placement import place_worker
-from fedml_filterfl.cluster.services import KEEPALIVE, USER, Access, Store
+from fedml_filterfl.cluster.services import Store
 from fedml_filterfl.core.updates import Weights
 from fedml_filterfl.rounds.experiment import Experiment
 from fedml_filterfl.settings.config import Config
+from fedml_filterfl.settings.services import Access
 
 ORDERS = "filterfl_orders"
 """The key of what an MNN file cannot hold: the local round, and the client's memory."""
@@ -39,14 +39,15 @@ class Devices:
         self._args, self._file, self._active = args, file, set(ranks)
         self._trainer, self._device = Trainer(experiment.worker(), args), experiment.task.device
         self._format = MnnFormat(experiment.task.model, experiment.task.shape)
-        self._store = Store(access)
+        self._store = Store(access.bucket)
         self._global: tuple[str, Weights] = "", {}
         self._inbox: SimpleQueue[bytes] = SimpleQueue()
         mqtt: Any = Client(CallbackAPIVersion.VERSION2)
         self._mqtt = mqtt
-        mqtt.username_pw_set(USER, access.password)
+        broker = access.broker
+        mqtt.username_pw_set(broker.mqtt_user, broker.mqtt_pwd)
         mqtt.on_message = lambda _, __, message: self._inbox.put(message.payload)
-        mqtt.connect(LOOPBACK, access.mqtt_port, KEEPALIVE)
+        mqtt.connect(broker.broker_host, broker.broker_port, broker.mqtt_keepalive)
         mqtt.socket().setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         # The broker retains the server's greeting, so it does not matter who comes first.
         mqtt.subscribe([(f"fedml_{args.run_id}_0_{rank}", 2) for rank in ranks])
@@ -103,4 +104,4 @@ def run_devices(config: Config, index: int, count: int, access: dict[str, Any], 
     args = start_fedml(config.settings, index + 1, devices)
     with slots_taken(None, experiment.adversary):
         ranks = range(index + 1, devices + 1, count)
-        Devices(experiment, args, ranks, Access(**access), Path(file)).run()
+        Devices(experiment, args, ranks, Access.model_validate(access), Path(file)).run()

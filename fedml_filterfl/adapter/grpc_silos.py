@@ -16,7 +16,7 @@ from fedml_filterfl.cluster.addresses import (
 )
 from fedml_filterfl.cluster.children import Children, require_module
 from fedml_filterfl.cluster.dispatch import Dispatch, check_capacity
-from fedml_filterfl.cluster.placement import local_workers, place_worker
+from fedml_filterfl.cluster.placement import local_workers, place_worker, silo_count
 from fedml_filterfl.cluster.watch import Watch, listening, wait_until
 from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.rounds.experiment import Experiment
@@ -59,22 +59,13 @@ def run_silo(config: Config, rank: int, ports: Sequence[int] | None = None) -> N
     table = _addresses(settings, rank, ports)
     here = [row.rank for row in table[1:] if row.public[0] == table[rank].public[0]]
     experiment = Experiment.load(place_worker(config, here.index(rank), len(here)))
-    # The server may be waiting for another silo to start or to answer, and then it aggregates.
-    patience = max(settings.start_timeout, settings.round_timeout) + settings.round_timeout
     with _fedml(settings, rank, table) as (args, _), Watch() as watch:
-
-        def waiting(for_server: bool) -> None:
-            if for_server:
-                watch.expect(patience, "round_timeout", lambda: "the server")
-            else:
-                watch.relax()
-
         watch.expect(settings.start_timeout, "start_timeout", lambda: "the server")
         if not ports:
             print("Waiting for the server at {}:{}".format(*table[0].public), file=sys.stderr)
         wait_until(lambda: listening(table[0].public))
         watch.follow("the server", table[0].public, lambda: True)
-        cross_silo.work(args, experiment, waiting)
+        cross_silo.work(args, experiment, watch)
 
 
 def _addresses(settings: Settings, rank: int, ports: Sequence[int] | None) -> list[Address]:
@@ -82,8 +73,7 @@ def _addresses(settings: Settings, rank: int, ports: Sequence[int] | None) -> li
     if settings.grpc_ipconfig_path:
         table = read_table(settings.grpc_ipconfig_path)
     else:
-        first, clients = settings.grpc_base_port, settings.client_num_per_round
-        silos = min(settings.worker_num or clients, clients)
+        first, silos = settings.grpc_base_port, silo_count(settings)
         table = on_loopback(ports or range(first, first + silos + 1))
     if rank >= len(table):
         raise InputError(f"rank is {rank}, but the silos are 1 to {len(table) - 1}")

@@ -19,7 +19,7 @@ def fedml_data(settings: Settings) -> ImageData:
 
 @register_model("fedml:")
 def fedml_model(shape: Shape, classes: int, settings: Settings) -> nn.Module:
-    """FedML's own: fedml:lr, cnn, cnn_web, resnet18_gn, resnet56, mobilenet or mobilenet_v3."""
+    """FedML's: fedml:lr, cnn, cnn_web, resnet18_gn, resnet20, resnet56, mobilenet(_v3)."""
     require_fedml()
     from fedml_filterfl.adapter.hub_models import build_model
 

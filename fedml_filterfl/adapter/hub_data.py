@@ -34,6 +34,16 @@ MAX_JSON_BYTES = 2 << 30
 MAX_DRAWS = 20_000
 """FedML draws Dirichlet shares until every client has 10 images, which may be never."""
 
+_CIFAR100 = (0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)
+NORMALISATION = {
+    "fedml:femnist": ((0.0,), (1.0,)),
+    "fedml:fed_cifar100": _CIFAR100,
+    "fedml:cifar10": ((0.49139968, 0.48215827, 0.44653124), (0.24703233, 0.24348505, 0.26158768)),
+    "fedml:cifar100": _CIFAR100,
+    "fedml:cinic10": ((0.47889522, 0.47227842, 0.43047404), (0.24205776, 0.23828046, 0.25874835)),
+}
+"""The mean and deviation of FedML's loaders. MNIST's follow from its files."""
+
 LEAF_MNIST = Source(
     "FedML's MNIST",
     FEDML_DATA_MNIST_URL.removesuffix("MNIST.zip"),
@@ -46,7 +56,11 @@ def load_data(settings: Settings) -> ImageData:
     """Load ``settings.dataset``, with its ``shares`` set."""
     if settings.dataset not in LOADERS:
         raise InputError(unknown_name("FedML image data set", settings.dataset, LOADERS))
-    return LOADERS[settings.dataset](settings)
+    data = LOADERS[settings.dataset](settings)
+    if settings.normalisation == "fedml" and settings.dataset in NORMALISATION:
+        mean, std = NORMALISATION[settings.dataset]
+        data = replace(data, mean=mean, std=std)
+    return data
 
 
 def _mnist(settings: Settings) -> ImageData:
@@ -59,14 +73,20 @@ def _mnist(settings: Settings) -> ImageData:
     train, test = tensors["train_images"], tensors["test_images"]
     low = torch.minimum(train.amin(0), test.amin(0))
     high = torch.maximum(train.amax(0), test.amax(0))
-    cautions = []
+    cautions, shift, span = [], torch.zeros(1), torch.ones(1)
     if low.min() < 0 or high.max() > 1:
         # Files in this format are often standardised pixel by pixel. A trigger needs pixels.
-        span = (high - low).clamp(min=1e-6) if low.min() < 0 else high.max()
-        shift = low if low.min() < 0 else 0
+        span = (high - low).clamp(min=1e-6) if low.min() < 0 else high.max()[None]
+        shift = low if low.min() < 0 else shift
         tensors |= {"train_images": (train - shift) / span, "test_images": (test - shift) / span}
         cautions = ["The values in FedML's MNIST files were rescaled to pixels from 0 to 1."]
-    return _with_clients(tensors, cautions=cautions)
+    data = _with_clients(tensors, cautions=cautions)
+    if settings.normalisation == "auto":
+        return data
+    # The model maps the pixels back to the stored values. A pixel that never varies is stored
+    # as black, and gets a range all the same, or a trigger could not show there.
+    span = span.where(span > 1e-6, 1)
+    return replace(data, mean=(-shift / span).tolist(), std=(1 / span).tolist(), cautions=[])
 
 
 def _find_leaf(root: Path) -> Path | None:
@@ -74,15 +94,16 @@ def _find_leaf(root: Path) -> Path | None:
 
 
 def _read_leaf(folder: Path) -> Tensors:
-    def pixels(values: Any) -> np.ndarray:
-        return np.asarray(values, np.float32).reshape(-1, 1, 28, 28)
+    def clients(split: Mapping[str, Any]) -> Iterable[tuple[np.ndarray, Any]]:
+        for _, client in sorted(split.items()):
+            yield np.asarray(client["x"], np.float32).reshape(-1, 1, 28, 28), client["y"]
 
     for path in folder.glob("t*/*.json"):
         if path.stat().st_size > MAX_JSON_BYTES:
             raise InputError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 30} GiB")
     try:
         _, _, train, test = read_data(folder / "train", folder / "test")
-        return _join(*(((pixels(s[u]["x"]), s[u]["y"]) for u in sorted(s)) for s in (train, test)))
+        return _join(clients(train), clients(test))
     except json.JSONDecodeError as error:  # FedML does not say which file it was reading
         paths = (p for p in folder.glob("t*/*.json") if p.read_text(errors="replace") == error.doc)
         raise InputError(f"{next(paths, folder)} is damaged: {error}") from error

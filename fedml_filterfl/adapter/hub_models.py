@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import redirect_stdout
 
 from fedml.model import model_hub as hub
+from fedml.model.cv.resnet import resnet20
 from torch import Tensor, nn
 
 from fedml_filterfl.core.errors import InputError, unknown_name
@@ -46,6 +47,7 @@ BUILDERS: dict[str, Callable[[Shape, int], nn.Module]] = {
     "fedml:cnn": _cnn,
     "fedml:cnn_web": _cnn_web,
     "fedml:resnet18_gn": lambda _, classes: hub.resnet18(num_classes=classes),
+    "fedml:resnet20": lambda _, classes: resnet20(class_num=classes),
     "fedml:resnet56": lambda _, classes: hub.resnet56(class_num=classes),
     "fedml:mobilenet": lambda _, classes: hub.mobilenet(class_num=classes),
     "fedml:mobilenet_v3": lambda _, classes: hub.MobileNetV3("LARGE", num_classes=classes),

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from types import ModuleType
 
 from fedml_filterfl.adapter.installed import require_fedml
 from fedml_filterfl.cluster import mpiexec
@@ -38,9 +39,7 @@ def run(config: Config, resume: bool = False) -> RunFolder:
 
         return run_rank(config, resume)
     if rank:
-        from fedml_filterfl.adapter.grpc_silos import run_silo
-
-        run_silo(config, rank)
+        _silos(backend).run_silo(config, rank)
         sys.exit(0)
 
     config, complete = prepare(config, resume, Identifier())
@@ -49,10 +48,8 @@ def run(config: Config, resume: bool = False) -> RunFolder:
     if backend == "MPI":
         return mpiexec.run_ranks(be_rank, config, resume)
     experiment = Experiment.load(config, resume)
-    if backend == "GRPC":
-        from fedml_filterfl.adapter.grpc_silos import run_server
-
-        return run_server(experiment)
+    if backend in ("GRPC", "MQTT_S3"):
+        return _silos(backend).run_server(experiment)
     if backend == "MQTT_S3_MNN":
         require_module("MNN", "device")
         from fedml_filterfl.adapter.cross_device import run_cross_device
@@ -61,6 +58,12 @@ def run(config: Config, resume: bool = False) -> RunFolder:
     from fedml_filterfl.adapter.standalone import run_standalone
 
     return run_standalone(experiment)
+
+
+def _silos(backend: str) -> ModuleType:
+    from fedml_filterfl.adapter import grpc_silos, mqtt_silos
+
+    return grpc_silos if backend == "GRPC" else mqtt_silos
 
 
 def be_rank(config: Config, resume: bool, note: str) -> None:

@@ -38,7 +38,10 @@ from fedml_filterfl.settings.optimizers import OptimizerArgs
 
 SWITCHES = frozenset({"enable_attack", "enable_defense"})
 SCRIPT_KEYS = {
+    "defaults",
     "client_optimizer",
+    "drop_last",
+    "batch_order",
     *OptimizerArgs.model_fields,
     *CommArgs.model_fields,
     *DataArgs.model_fields,

@@ -10,13 +10,16 @@ LARGEST_WEIGHT = 1e12
 """FedML's float32 distances overflow on larger weights, and it then keeps every upload."""
 
 
-def three_sigma(layers: Tensor, mean: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """Run one round of `3sigma` on three or more flat output layers.
+def three_sigma(
+    layers: Tensor, mean: Tensor | None, suspects: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Run one round of `3sigma` on three or more flat output layers, of which ``suspects`` may go.
 
     Returns:
         Each layer's distance from ``mean``, a mask of those kept, and the next round's mean.
     """
     stock = ThreeSigmaDefense(Namespace(training_type="simulation", backend="sp", using_gpu=False))
+    stock.potential_malicious_client_idxs = suspects.nonzero().flatten().tolist()
     rows = list(layers.clamp(-LARGEST_WEIGHT, LARGEST_WEIGHT))
     stock.average = stock.compute_avg_with_krum(rows) if mean is None else mean
     distances = torch.stack(stock.compute_l2_scores(rows))

@@ -5,6 +5,7 @@ fewer than three uploads, so those are all kept.
 """
 
 import torch
+from torch import Tensor
 
 from fedml_filterfl.core.component import Options
 from fedml_filterfl.core.registry import register_defense
@@ -33,11 +34,20 @@ class ThreeSigma(Defense):
 
     def aggregate(self, round: Round) -> Verdict:
         """Average what FedML's class keeps. The score is the distance that it measures."""
+        return self._judge(round, torch.ones(len(round.uploads), dtype=torch.bool))
+
+    def _layers(self, round: Round) -> Tensor:
+        return torch.stack([u[self._layer].flatten() for u in round.uploads]).float().cpu()
+
+    def _judge(self, round: Round, suspects: Tensor) -> Verdict:
+        """Exclude none but ``suspects`` (a mask). Without any, the mean stays as it is."""
         from fedml_filterfl.adapter.stock_defenses import three_sigma
 
         decisions = [Decision()] * len(round.uploads)
         if len(round.uploads) >= 3:
-            layers = torch.stack([u[self._layer].flatten() for u in round.uploads]).float().cpu()
-            distances, accepted, self._state["mean"] = three_sigma(layers, self._state.get("mean"))
+            layers, mean = self._layers(round), self._state.get("mean")
+            distances, accepted, mean = three_sigma(layers, mean, suspects)
+            if suspects.any():
+                self._state["mean"] = mean
             decisions = decide(distances, accepted, "its output layer is far from the others")
         return Verdict(round.average(decisions), decisions)

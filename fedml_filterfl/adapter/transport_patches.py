@@ -1,4 +1,4 @@
-"""Every change that we make to FedML's transports."""
+"""Every change that we make to FedML's transports, but for those in ``mqtt_transport``."""
 
 import io
 import pickle
@@ -17,7 +17,8 @@ from fedml_filterfl.core.errors import RunFailed
 
 def fix_transport(backend: str, transport: Any) -> None:
     """Repair a communication manager that FedML has just built."""
-    {"MPI": _fix_mpi, "GRPC": _fix_grpc, "MQTT_S3_MNN": _fix_mqtt}[backend](transport)
+    if backend != "MQTT_S3":  # which is built of other parts
+        {"MPI": _fix_mpi, "GRPC": _fix_grpc, "MQTT_S3_MNN": _fix_mqtt}[backend](transport)
 
 
 def wait_in_qsize(queue: Queue[Any]) -> None:

@@ -16,7 +16,15 @@ def local_workers(settings: Settings) -> int:
     """Return how many workers to start on this machine."""
     on_gpu = training_device(settings.using_gpu, settings.gpu_id).type == "cuda"
     processors = gpu_count() if on_gpu else min(os.process_cpu_count() or 1, MOST_BY_DEFAULT)
-    return min(settings.worker_num or processors, settings.client_num_per_round)
+    wanted = settings.worker_num or processors
+    if settings.defaults == "fedml":  # its configs ask for a process for each sampled client
+        wanted = min(wanted, processors)
+    return min(wanted, settings.client_num_per_round)
+
+
+def silo_count(settings: Settings) -> int:
+    """Return how many silos there are if the user starts each by its rank."""
+    return min(settings.worker_num or settings.client_num_per_round, settings.client_num_per_round)
 
 
 def place_worker(config: Config, index: int, neighbours: int) -> Config:

@@ -11,7 +11,7 @@ from fedml_filterfl.commands.base import Command
 @click.argument("words", nargs=-1, metavar="CONFIG [KEY=VALUE]...")
 @click.option("--cf", "--yaml_config_file", "config", metavar="CONFIG", help="FedML's spelling.")
 @click.option("--resume", is_flag=True, help="Go on with a stopped run, or extend a finished one.")
-@click.option("--rank", metavar="N", help="Over gRPC, be only the server (0) or one silo.")
+@click.option("--rank", metavar="N", help="Be only the server (0) or one silo.")
 @click.option("--role", metavar="server|client", help="FedML's word for that; optional.")
 def command(words: tuple[str, ...], config: str | None, resume: bool, **place: str | None) -> None:
     """Run one experiment.

@@ -58,11 +58,15 @@ class Registry:
         _load_entry_points()
         return sorted({*self._built_in, *self._entries})
 
+    def has(self, name: str) -> bool:
+        """Tell whether ``name`` is registered, itself or by its family."""
+        return _family(name) in self.names()
+
     def check(self, name: str) -> str:
         """Return the name under which ``name`` is registered, or refuse it."""
-        if (key := "".join(name.partition(":")[:2])) not in self.names():
+        if not self.has(name):
             raise InputError(unknown_name(self.kind, name, self.names()))
-        return key
+        return _family(name)
 
     def foreign(self) -> dict[str, Any]:
         """Return what users and other packages have registered, by name."""
@@ -109,6 +113,10 @@ def call_registered(title: str, factory: Callable[..., Any], *arguments: Any) ->
         frames = traceback.extract_tb(error.__traceback__)[1:]
         where = f" at {frames[0].filename}:{frames[0].lineno}" if frames else ""
         raise InputError(f"{title} failed{where}: {type(error).__name__}: {error}") from error
+
+
+def _family(name: str) -> str:
+    return "".join(name.partition(":")[:2])
 
 
 def _package(code: object) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -19,6 +20,7 @@ MAX_IMAGES = 2_000_000
 MAX_CLASSES = 10_000
 MAX_SIDE = 512
 MAX_BYTES = 8 << 30
+FEDML_SHUFFLE_SEED = 100
 
 
 def check_size(count: int, shape: Sequence[int], bytes_each: int = 1) -> None:
@@ -37,6 +39,12 @@ def check_size(count: int, shape: Sequence[int], bytes_each: int = 1) -> None:
 def as_pixels(images: Tensor) -> Tensor:
     """Return stored images, which may be bytes, as floats in [0, 1]."""
     return images.float().div_(255) if images.dtype == torch.uint8 else images.float()
+
+
+def over_image(values: Sequence[Any]) -> Tensor:
+    """Return a mean or a deviation, by channel or by pixel, in the shape that fits an image."""
+    tensor = torch.tensor(values, dtype=torch.float32)
+    return tensor if tensor.ndim == 3 else tensor.view(-1, 1, 1)
 
 
 def resize(images: Tensor, side: int) -> Tensor:
@@ -59,9 +67,9 @@ class ImageData:
     train_labels: Tensor
     test_images: Tensor
     test_labels: Tensor
-    mean: Sequence[float] = (0.5,)
-    """With ``std``, how models normalise their input: one value, or one for each channel."""
-    std: Sequence[float] = (0.5,)
+    mean: Sequence[Any] = (0.5,)
+    """With ``std``, how models normalise their input: one value, one a channel, or one a pixel."""
+    std: Sequence[Any] = (0.5,)
     augment: Augment | None = None
     """Applied to each training batch, before any trigger."""
     names: Sequence[str] = ()
@@ -86,7 +94,8 @@ class ImageData:
         if not 2 <= self.classes <= MAX_CLASSES:
             raise InputError(f"a data set needs 2 to {MAX_CLASSES:,} classes, not {self.classes:,}")
         channels = self.shape[0]
-        if {len(self.mean), len(self.std)} - {1, channels} or min(self.std) <= 0:
+        mean, std = over_image(self.mean), over_image(self.std)
+        if {mean.shape, std.shape} - {(1, 1, 1), (channels, 1, 1), self.shape} or std.min() <= 0:
             raise InputError(f"mean and std need 1 or {channels} values each, and std must be > 0")
         for client, share in enumerate(self.shares or ()):
             rows = torch.as_tensor(share)
@@ -120,6 +129,10 @@ class ImageData:
 
     def resized(self, side: int) -> ImageData:
         """Return the data set with square images of ``side``."""
+        if over_image(self.mean).shape[1:] not in ((1, 1), (side, side)):
+            raise InputError(
+                "image_size cannot change a data set that is normalised pixel by pixel"
+            )
         train, test = resize(self.train_images, side), resize(self.test_images, side)
         return replace(self, train_images=train, test_images=test)
 
@@ -189,8 +202,15 @@ class Share:
 
     def batches(self, size: int, generator: torch.Generator) -> Iterator[Batch]:
         """Yield one shuffled, augmented epoch."""
-        order = self.rows[torch.randperm(len(self), generator=generator)]
-        for rows in order.to(self.images.device, non_blocking=True).split(size):
+        yield from self._in_order(torch.randperm(len(self), generator=generator), size, generator)
+
+    def fixed_batches(self, size: int, generator: torch.Generator) -> Iterator[Batch]:
+        """Yield one augmented epoch, in the order that FedML gives a client's MNIST images."""
+        order = np.random.RandomState(FEDML_SHUFFLE_SEED).permutation(len(self))
+        yield from self._in_order(torch.from_numpy(order), size, generator)
+
+    def _in_order(self, order: Tensor, size: int, generator: torch.Generator) -> Iterator[Batch]:
+        for rows in self.rows[order].to(self.images.device, non_blocking=True).split(size):
             images = as_pixels(self.images.index_select(0, rows))
             yield self.augment(images, generator) if self.augment else images, self.labels[rows]
 

@@ -18,7 +18,7 @@ from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.core.notes import Note
 
 VARIABLE = "FILTERFL_CACHE_DIR"
-FORMAT = 1
+FORMAT = 2
 """Raise this whenever the same files would decode to other tensors."""
 SETTLE_SECONDS = 2.0
 """File times can be this coarse, so a younger file could change again and look the same."""

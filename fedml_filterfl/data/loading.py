@@ -3,14 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from fedml_filterfl.core import seeds
 from fedml_filterfl.core.digests import UNREADABLE, digest
 from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.core.registry import DATASETS, call_registered
-from fedml_filterfl.data.augment import AUGMENTATIONS
-from fedml_filterfl.data.base import ImageData
+from fedml_filterfl.data.augment import AUGMENTATIONS, Cutout
+from fedml_filterfl.data.base import ImageData, over_image
 from fedml_filterfl.data.custom import as_image_data
 from fedml_filterfl.settings import Settings
 from fedml_filterfl.settings.data import DataArgs
@@ -22,6 +23,8 @@ class Origin:
 
     digest: str
     settings: dict[str, Any]
+    clients: int | None = None
+    """How many the data set defines, if it does."""
 
     def serves(self, settings: Settings) -> bool:
         """Tell whether ``settings`` would load the same data."""
@@ -48,16 +51,20 @@ def load_data(settings: Settings) -> tuple[ImageData, Origin]:
         data = as_image_data(returned, name, side)
         if seeds.global_state() != before:
             read.add("random_seed")
-    origin = Origin(_digest(data), {key: getattr(settings, key) for key in read})
+    clients = None if data.shares is None else len(data.shares)
+    origin = Origin(_digest(data), {key: getattr(settings, key) for key in read}, clients)
     if settings.augmentation != "auto":
         data = replace(data, augment=AUGMENTATIONS[settings.augmentation])
+    if settings.cutout:
+        data = replace(data, augment=Cutout(settings.cutout, over_image(data.mean), data.augment))
     return data.resized(side) if side else data, origin
 
 
 def _digest(data: ImageData) -> str:
     tensors = data.train_images, data.train_labels, data.test_images, data.test_labels
     shares = [torch.as_tensor(rows) for rows in data.shares or ()]
-    return digest(tensors, list(map(float, (*data.mean, *data.std))), shares)
+    moments = [float(value) for part in (data.mean, data.std) for value in np.ravel(part)]
+    return digest(tensors, moments, shares)
 
 
 class DataDigests:
@@ -68,13 +75,12 @@ class DataDigests:
 
     def __call__(self, settings: Settings) -> dict[str, str]:
         """Return ``data``, which no seed changes, and ``data_of_seed`` if the seed does."""
-        own, common = (
-            self._find(settings),
-            self._find(settings.model_copy(update={"random_seed": 0})),
-        )
+        own = self.origin(settings).digest
+        common = self.origin(settings.model_copy(update={"random_seed": 0})).digest
         return {"data": common} | ({"data_of_seed": own} if own != common else {})
 
-    def _find(self, settings: Settings) -> str:
+    def origin(self, settings: Settings) -> Origin:
+        """Return what is known of the data that ``settings`` would load."""
         origin = next((origin for origin in self._known if origin.serves(settings)), None)
         if not origin:
             try:
@@ -83,4 +89,4 @@ class DataDigests:
                 keys = (*DataArgs.model_fields, "plugins", "random_seed", "client_num_in_total")
                 origin = Origin(UNREADABLE, {key: getattr(settings, key) for key in keys})
             self._known.append(origin)
-        return origin.digest
+        return origin

@@ -6,7 +6,6 @@ caps the global step, so fewer would slow training. BatchNorm statistics are ave
 """
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -75,10 +74,10 @@ class FLTrust(Defense):
     def _train_root(self, round: Round) -> Weights:
         setup, recipe = self.setup, self.setup.recipe(round.number)
         assert setup.clean_data is not None
-        usual = recipe.epochs * math.ceil(setup.samples_per_client / recipe.batch_size)
+        usual = recipe.epochs * recipe.steps(setup.samples_per_client)
         data = _Repeated(setup.clean_data, self.settings.steps or usual)
         setup.model.load_state_dict(round.previous)
-        recipe = replace(recipe, epochs=1)
+        recipe = replace(recipe, epochs=1, drop_last=False)
         fit(
             LocalRound(round.number, -1, setup.model, round.previous, data, recipe, round.generator)
         )

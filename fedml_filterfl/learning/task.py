@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -85,7 +86,9 @@ def _share_out(data: ImageData, settings: Settings) -> Sequence[Tensor]:
             seeds.derive_seed(settings.random_seed, "partition"),
             same_class=settings.partition_top_up == "same_class",
         )
-    if len(data.shares) != settings.client_num_in_total:
+    if settings.clients_from_data and settings.client_num_in_total == 1:  # centralised training
+        return [torch.cat(list(data.shares))]
+    if len(data.shares) != settings.client_num_in_total and not settings.clients_from_data:
         raise InputError(
             f"data set '{settings.dataset}' defines {len(data.shares)} clients, so set "
             f"client_num_in_total to {len(data.shares)}, not {settings.client_num_in_total}"
@@ -107,7 +110,7 @@ def build_network(shape: Shape, classes: int, settings: Settings) -> nn.Module:
 def build_model(
     shape: Shape,
     classes: int,
-    normalisation: tuple[Sequence[float], Sequence[float]],
+    normalisation: tuple[Sequence[Any], Sequence[Any]],
     settings: Settings,
     device: torch.device,
 ) -> nn.Module:

@@ -1,8 +1,9 @@
 """Local training: the one loop that honest clients, attackers and defenses all use."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch.nn import functional as F
 from fedml_filterfl.core import seeds
 from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.core.updates import State, Weights, trainable
-from fedml_filterfl.data.base import Batch, ClientData
+from fedml_filterfl.data.base import Batch, ClientData, Share
 from fedml_filterfl.models.base import first_order
 from fedml_filterfl.settings import Settings
 
@@ -42,6 +43,8 @@ class Recipe:
     """Run the forward pass in mixed precision."""
     proximal: float = 0.0
     """FedProx's μ."""
+    drop_last: bool = False
+    fixed_batches: bool = False
 
     @classmethod
     def honest(cls, settings: Settings, round: int, client: int | None = None) -> Recipe:
@@ -55,13 +58,30 @@ class Recipe:
             settings.client_optimizer,
             bfloat16=settings.mixed_precision == "bfloat16",
             proximal=settings.fedprox_mu if settings.federated_optimizer == "FedProx" else 0.0,
+            drop_last=settings.drop_last,
+            fixed_batches=settings.batch_order == "fixed",
         )
+
+    def steps(self, images: int) -> int:
+        """Return how many batches an epoch over so many images has."""
+        whole = images // self.batch_size
+        return whole if self.drop_last and whole else math.ceil(images / self.batch_size)
+
+    def batches(self, data: ClientData, generator: torch.Generator) -> Iterator[Batch]:
+        """Return one epoch's batches. Only a client's own share has a fixed order."""
+        epoch = (
+            data.fixed_batches if self.fixed_batches and isinstance(data, Share) else data.batches
+        )
+        batches = epoch(self.batch_size, generator)
+        return islice(batches, self.steps(len(data))) if self.drop_last else batches
 
     def build_optimizer(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
         """Return a new optimiser."""
         rate, decay = self.learning_rate, self.weight_decay
-        if self.optimizer == "adam":
-            return torch.optim.Adam(parameters, rate, weight_decay=decay, fused=True)
+        if (amsgrad := self.optimizer == "amsgrad") or self.optimizer == "adam":
+            return torch.optim.Adam(
+                parameters, rate, weight_decay=decay, amsgrad=amsgrad, fused=True
+            )
         return torch.optim.SGD(parameters, rate, self.momentum, weight_decay=decay, fused=True)
 
 
@@ -113,7 +133,7 @@ def fit(
         if recipe.anneal:
             share = (1 + math.cos(math.pi * epoch / recipe.epochs)) / 2
             optimizer.param_groups[0]["lr"] = share * recipe.learning_rate
-        for images, labels in local.data.batches(recipe.batch_size, local.generator):
+        for images, labels in recipe.batches(local.data, local.generator):
             if prepare:
                 images, labels = prepare(images, labels)
             if len(labels) == 1:  # BatchNorm can refuse one sample; twice the same has its loss

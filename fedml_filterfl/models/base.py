@@ -12,7 +12,7 @@ from torch.func import functional_call
 
 from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.core.updates import Weights, trainable
-from fedml_filterfl.data.base import Shape
+from fedml_filterfl.data.base import Shape, over_image
 
 Network = Callable[[Tensor], Tensor]
 
@@ -79,11 +79,10 @@ def use_group_norm(model: nn.Module) -> None:
             model.set_submodule(name, replaced.setdefault(layer, norm))
 
 
-def take_pixels(model: nn.Module, mean: Sequence[float], std: Sequence[float]) -> nn.Module:
+def take_pixels(model: nn.Module, mean: Sequence[Any], std: Sequence[Any]) -> nn.Module:
     """Make ``model`` normalise its own input. Its ``state_dict`` keeps the same names."""
     for name, values in (("pixel_mean", mean), ("pixel_std", std)):
-        tensor = torch.tensor(values, dtype=torch.float32).view(1, -1, 1, 1)
-        model.register_buffer(name, tensor, persistent=False)
+        model.register_buffer(name, over_image(values)[None], persistent=False)
     model.register_forward_pre_hook(_normalise, prepend=True)
     return model
 

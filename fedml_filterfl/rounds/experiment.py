@@ -41,7 +41,8 @@ class Experiment:
     @classmethod
     def load(cls, config: Config, resume: bool = False) -> Experiment:
         """Build everything from the config. With ``resume``, go on with the run in ``run_dir``."""
-        experiment = cls.build(config, load_task(config.settings))
+        task = load_task(config.settings)
+        experiment = cls.build(Identifier().with_clients(config, task), task)
         return replace(experiment, from_config=True, resume=resume)
 
     @classmethod

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from fedml_filterfl.attacks.adversary.coalition import Adversary
@@ -82,8 +83,7 @@ class Server:
             sent = self._defense.before_broadcast(self.weights, self.round, generator)
             self.weights = self._layout.conform(sent, self.weights)
         with self._step("train", "sampling") as generator:
-            order = torch.randperm(len(self._task.clients), generator=generator)
-            clients = sorted(order[: self._settings.client_num_per_round].tolist())
+            clients = self._sample(generator)
             coalition, adversary = {}, self._adversary
             clients = adversary.enlist(self.round, clients) if adversary else clients
             dropped = set(filter(self._drops_out, clients))
@@ -210,6 +210,12 @@ class Server:
         attack = self._adversary.cautions_on_uploads() if self._adversary else []
         return self._about or describe(self._task, [*self._task.cautions, *attack])
 
+    def _sample(self, generator: torch.Generator) -> list[int]:
+        total, count = len(self._task.clients), self._settings.client_num_per_round
+        if self._settings.client_sampling == "fedml":
+            return sorted(np.random.RandomState(self.round - 1).permutation(total)[:count].tolist())
+        return sorted(torch.randperm(total, generator=generator)[:count].tolist())
+
     def _drops_out(self, client: int) -> bool:
         luck = seeds.chance(self._settings.random_seed, "dropout", self.round, client)
         return luck < self._settings.client_dropout
@@ -258,7 +264,9 @@ class Server:
 
     def _test_is_due(self) -> bool:
         wanted = self._adversary is not None and self._adversary.wants_evaluation(self.round)
-        return wanted or self.round % self._settings.frequency_of_the_test == 0
+        every = self._settings.frequency_of_the_test
+        since = self.round - (self._settings.first_test or every)
+        return wanted or (since >= 0 and since % every == 0)
 
     def _evaluate(self) -> dict[str, float] | None:
         adversary = self._adversary

@@ -55,6 +55,7 @@ class Identity:
         # A key that is newer than a run counts as having had its default.
         newer = DEFAULTS.keys() - PLACEMENT_KEYS - {"data_cache_dir"}
         values = {key: DEFAULTS[key] for key in newer} | dict(self.settings)
+        del values["defaults"]  # what it stands for is in the other settings
         if not values.pop("enable_attack"):
             values = {key: value for key, value in values.items() if not key.startswith("attack_")}
             values["attack_type"] = "none"

@@ -4,6 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from fedml_filterfl.attacks.adversary.coalition import Adversary
 from fedml_filterfl.core import seeds
 from fedml_filterfl.core.component import Options
 from fedml_filterfl.core.digests import UNREADABLE, digest, file_digest
+from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.core.plugins import code_digest, plugin_files
 from fedml_filterfl.core.reads import files_read
 from fedml_filterfl.core.registry import DATASETS, MODELS, is_ours
@@ -34,10 +36,11 @@ class Identifier:
 
     def __call__(self, config: Config, task: Task | None = None) -> Identity:
         """Return the identity of a run of ``config``. With its ``task``, no data is loaded."""
+        config = self.with_clients(config, task)
         settings = config.settings
         if settings.ldp_epsilon:  # by default it follows comm_round, and it sets the noise
             config = config.updated(ldp_turns=planned_turns(settings))
-        contents = (DataDigests(task.origin) if task and task.origin else self._data)(settings)
+        contents = self._digests(task)(settings)
         for key, paths in named_files(config):
             contents[key] = digest(*(self._once(path, _path_digest, path) for path in paths))
             if any(self._known[path] == UNREADABLE for path in paths):
@@ -45,6 +48,25 @@ class Identifier:
         if code := self._plugin_code(config, contents["data"], task):
             contents["plugin_code"] = code
         return Identity.of(config, contents)
+
+    def with_clients(self, config: Config, task: Task | None = None) -> Config:
+        """Return the config with the data set's own number of clients, where that overrules it."""
+        settings, given = config.settings, config.settings.client_num_in_total
+        if not settings.clients_from_data:
+            return config
+        found = 1 if given == 1 else self._digests(task).origin(settings).clients
+        if found and found < settings.client_num_per_round:
+            raise InputError(
+                f"client_num_per_round ({settings.client_num_per_round}) is more than the number "
+                f"of clients in {settings.dataset} ({found})"
+            )
+        if found in (None, given):
+            return config
+        notice = f"client_num_in_total is {found}, not {given}: FedML takes the data set's clients"
+        return replace(config.updated(client_num_in_total=found), notices=(*config.notices, notice))
+
+    def _digests(self, task: Task | None) -> DataDigests:
+        return DataDigests(task.origin) if task and task.origin else self._data
 
     def _plugin_code(self, config: Config, data: str, task: Task | None) -> str | None:
         settings = config.settings

@@ -41,8 +41,8 @@ def describe(task: Task, cautions: list[str]) -> dict[str, Any]:
     return {
         "shape": task.shape,
         "classes": task.classes,
-        "mean": model.pixel_mean.flatten().tolist(),
-        "std": model.pixel_std.flatten().tolist(),
+        "mean": model.pixel_mean.squeeze((0, 2, 3)).tolist(),
+        "std": model.pixel_std.squeeze((0, 2, 3)).tolist(),
         "samples_per_client": round(sum(map(len, task.clients)) / len(task.clients)),
         "cautions": cautions,
     }

@@ -15,9 +15,16 @@ from fedml_filterfl.runs.resume import Identify
 from fedml_filterfl.settings import files
 from fedml_filterfl.settings.backend import PLACEMENT_KEYS, DeviceArgs
 from fedml_filterfl.settings.config import Config, check_config
+from fedml_filterfl.settings.training import ValidationArgs
 from fedml_filterfl.settings.types import listed
 
-FREE_KEYS = ("comm_round", "client_weighting", "data_cache_dir", "plugins", "frequency_of_the_test")
+FREE_KEYS = (
+    "comm_round",
+    "client_weighting",
+    "data_cache_dir",
+    "plugins",
+    *ValidationArgs.model_fields,
+)
 
 
 def load_replay(path: Path, overrides: Mapping[str, Any]) -> Config:

@@ -5,6 +5,7 @@ from fedml_filterfl.settings.attack import AttackArgs
 from fedml_filterfl.settings.backend import CommArgs, DeviceArgs, TrackingArgs
 from fedml_filterfl.settings.data import DataArgs, ModelArgs
 from fedml_filterfl.settings.defense import DefenseArgs
+from fedml_filterfl.settings.fedml_defaults import OWN_CLIENTS
 from fedml_filterfl.settings.privacy import PrivacyArgs
 from fedml_filterfl.settings.training import CommonArgs, TrainArgs, ValidationArgs
 
@@ -42,3 +43,8 @@ class Settings(
     def in_script(self) -> bool:
         """Whether the data and the model are those of a user's own FedML script."""
         return self.dataset.startswith("script:")
+
+    @property
+    def clients_from_data(self) -> bool:
+        """Whether the data set's files overrule ``client_num_in_total``, as they do in FedML."""
+        return self.defaults == "fedml" and self.dataset in OWN_CLIENTS

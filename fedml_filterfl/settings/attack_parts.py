@@ -20,6 +20,11 @@ SINGLE_DEFAULTS: Mapping[str, Any] = {
 }
 """Laid over an attack's ``defaults`` in the single schedule, and under its ``single_defaults``."""
 
+ROUND_KEYS = frozenset(
+    {"comm_round", "attack_schedule", "attack_start_round", "attack_stop_round", "attack_per_round"}
+)
+"""What :func:`fix_rounds` reads."""
+
 FEDML_ONLY = {
     "dlg": "reconstructs training data and poisons nothing",
     "invert_gradient": "reconstructs training data and poisons nothing",
@@ -27,6 +32,8 @@ FEDML_ONLY = {
     "backdoor": "FedML itself never runs; for a backdoor, try 'badnets'",
     "edge_case": "FedML itself never runs; for a backdoor, try 'badnets'",
 }
+IN_BOTH = frozenset({"byzantine", "label_flipping", "model_replacement"})
+"""The names in the registry that FedML has too."""
 FEDML_KEYS = {
     "label_flipping": {
         "original_class_list": "label_flipping_original_classes",
@@ -92,9 +99,9 @@ def _combines(name: str, flag: str) -> bool:
     return getattr(part, flag, False) and part.is_trigger != part.is_rule
 
 
-def unknown_names(settings: Settings) -> list[str]:
-    """Describe each name of an attack's part that there is not."""
-    problems = []
+def unknown_names(settings: Settings) -> dict[str, str]:
+    """Describe, by key, each name of an attack's part that there is not."""
+    problems = {}
     for key in ("attack_type", "attack_trigger", "attack_training"):
         if (name := getattr(settings, key)) is None or name in ATTACKS.names():
             continue
@@ -102,7 +109,7 @@ def unknown_names(settings: Settings) -> list[str]:
             why = f"'{name}' is not supported: it is an attack that {FEDML_ONLY[name]}"
         else:
             why = unknown_name("attack", name, ATTACKS.names())
-        problems.append(f"{key}: {why}")
+        problems[key] = why
     return problems
 
 

@@ -2,21 +2,14 @@
 
 from typing import Annotated, Literal
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedml_filterfl.core.component import Options
 from fedml_filterfl.settings.types import AnyCase, Name, UserPath
 
 BACKENDS = {
     "simulation": ("sp", "MPI"),
-    "cross_silo": ("MPI", "GRPC"),
+    "cross_silo": ("MPI", "GRPC", "MQTT_S3"),
     "cross_device": ("MQTT_S3_MNN",),
 }
 _AS_FEDML_SPELLS = BeforeValidator(
@@ -31,12 +24,14 @@ class CommArgs(Options):
         "simulation"
     )
     """FedML's platform."""
-    backend: Annotated[Literal["sp", "MPI", "GRPC", "MQTT_S3_MNN"], _AS_FEDML_SPELLS] = "sp"
+    backend: Annotated[Literal["sp", "MPI", "GRPC", "MQTT_S3", "MQTT_S3_MNN"], _AS_FEDML_SPELLS] = (
+        "sp"
+    )
     """FedML's transport; `sp` is one standalone process."""
     worker_num: PositiveInt | None = None
     """Processes that play the clients. By default, one for each GPU, or for each core up to 8."""
     rank: NonNegativeInt | None = None
-    """Over gRPC, be only the server (0) or one silo. By default, all of them start here."""
+    """Over gRPC or MQTT_S3, be only the server (0) or one silo. By default, all start here."""
     role: Annotated[Literal["server", "client"] | None, AnyCase] = None
     """FedML's word for that. It must agree with `rank`."""
     grpc_ipconfig_path: UserPath | None = None
@@ -47,19 +42,6 @@ class CommArgs(Options):
     """Seconds to wait for the other processes to start."""
     round_timeout: PositiveFloat = 3600
     """Seconds to wait for a round's uploads from other processes."""
-
-    @model_validator(mode="after")
-    def _check_combination(self) -> CommArgs:
-        if self.backend not in (valid := BACKENDS[self.training_type]):
-            raise ValueError(
-                f"training_type {self.training_type} runs on backend {' or '.join(valid)}, "
-                f"not {self.backend}"
-            )
-        if self.rank and self.backend != "GRPC":
-            raise ValueError(f"rank is for GRPC; on {self.backend} every process gets its own")
-        if self.role and (self.role == "client") != bool(self.rank):
-            raise ValueError("role server goes with rank 0, and role client with a rank from 1")
-        return self
 
 
 class DeviceArgs(Options):

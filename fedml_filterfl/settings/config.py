@@ -1,11 +1,11 @@
 """Checking a whole config before anything trains.
 
-Names and shared keys come first, which needs no PyTorch and so takes a moment. Only then are the
-algorithms imported, to check their own keys. Each step reports all its problems at once.
+All problems are reported at once. Names and shared keys need no PyTorch, so a config that has a
+wrong one, and nothing for an algorithm's code to check, is refused in a moment.
 """
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, cast
@@ -15,10 +15,28 @@ from pydantic import ValidationError
 from fedml_filterfl.core.component import Options
 from fedml_filterfl.core.errors import InputError
 from fedml_filterfl.core.plugins import load_plugins
-from fedml_filterfl.core.registry import ATTACKS, DATASETS, DEFENSES, MODELS, Registry
-from fedml_filterfl.settings import SECTIONS, Settings, attack_parts, fedml_keys, files, optimizers
+from fedml_filterfl.core.registry import ATTACKS, DEFENSES
+from fedml_filterfl.settings import (
+    SECTIONS,
+    Settings,
+    attack_parts,
+    fedml_defaults,
+    fedml_files,
+    fedml_keys,
+    files,
+    optimizers,
+)
+from fedml_filterfl.settings.contradictions import contradictions
 from fedml_filterfl.settings.defense import check_defenses
-from fedml_filterfl.settings.keys import stray_keys, unknown_own_keys
+from fedml_filterfl.settings.fedml_departures import departures
+from fedml_filterfl.settings.keys import (
+    TRANSLATED_KEYS,
+    algorithm_keys,
+    stray_keys,
+    unknown_own_keys,
+)
+from fedml_filterfl.settings.names import unknown_prefixes, wrong_names
+from fedml_filterfl.settings.services import Access, own_services
 
 
 @dataclass(frozen=True)
@@ -31,6 +49,8 @@ class Config:
     notices: tuple[str, ...] = ()
     derived: tuple[str, ...] = field(default=(), compare=False)
     """The keys whose values have followed from ``comm_round``."""
+    services: Access | None = field(default=None, compare=False)
+    """The user's own broker and store. They are no part of :meth:`document`."""
 
     def algorithms(self) -> list[tuple[str, Any, Options]]:
         """Return the name, the class and the settings of each attack and defense in use."""
@@ -85,49 +105,75 @@ def load_config(config: str | Path, overrides: Iterable[str] | Mapping[str, Any]
 def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
     """Check flat settings. Plugin files are relative to ``folder``."""
     problems: list[str] = []
-    values = _resolve_switches(values)
-    attack = str(values.get("attack_type")).strip().lower()
-    values = attack_parts.translate_fedml_keys(values, attack, problems)
-    settings = _validate(Settings, values, "", problems)
+    given, notices = fedml_defaults.apply(written := _resolve_switches(values))
+    attack = fedml_defaults.word(given, "attack_type")
+    values = attack_parts.translate_fedml_keys(given, attack, problems)
+    renamed = attack_parts.FEDML_KEYS.get(attack, {}).items()
+    spelt = {ours: theirs for theirs, ours in renamed if given.get(ours) is None}
+    settings = _validate(Settings, values, "", problems, spelt)
+    # A default stands in for each of these, so nothing that follows from it is a problem.
+    bad = values.keys() & Settings.model_fields.keys() - settings.model_fields_set
+    problems += contradictions(settings, values, bad)
+    services = own_services(values, problems) if settings.backend == "MQTT_S3" else None
     plugins = tuple(
         str((folder / Path(name).expanduser()).resolve()) if name.endswith(".py") else name
         for name in settings.plugins
     )
-    load_plugins(plugins)
+    try:
+        load_plugins(plugins)
+    except InputError as error:
+        problems, bad = [*error.problems, *problems], bad | {"plugins"}
+    if bad & {"plugins", "defaults"}:  # there is no telling which names and keys there are
+        raise InputError(*problems)
 
-    defense_names = settings.defense_type if settings.enable_defense else ()
-    problems += stray_keys(values)
-    problems += _unknown_names(DATASETS, "dataset", [settings.dataset])
-    problems += _unknown_names(MODELS, "model", [settings.model])
-    problems += _unknown_names(DEFENSES, "defense_type", defense_names)
-    problems += attack_parts.unknown_names(settings) if settings.enable_attack else []
-    problems += _contradictions(settings, values)
-    if problems:
+    unknown = wrong_names(settings, written)
+    bad |= {key for key, _ in unknown}
+    problems += [f"{key}: {why}" for key, why in unknown]
+    problems += stray_keys(key for key in values if not key.startswith(unknown_prefixes(settings)))
+    defense_names = [
+        n for n in settings.defense_type if DEFENSES.has(n) and settings.enable_defense
+    ]
+    if "defense_type" in values.keys() - settings.model_fields_set:
+        defense_names = []
+    if problems and len(defense_names) < 2 and not _concerns_algorithms(values.keys() - bad):
         raise InputError(*problems)
 
     problems += unknown_own_keys(values)
     attacks: dict[str, Options] = {}
     start = settings.attack_start_round
-    if settings.enable_attack:
-        settings, attacks = _check_attack(settings, values, problems)
+    if settings.enable_attack and not bad & {"attack_type", "attack_trigger", "attack_training"}:
+        settings, attacks = _check_attack(settings, values, problems, spelt, bad)
     defenses = {name: DEFENSES[name] for name in defense_names}
-    values, defense_notices = check_defenses(values, settings, defenses, problems)
+    told = {spelt.get(key) for key in bad}
+    values = {key: value for key, value in values.items() if key not in told}
+    strict = settings.defaults != "fedml" and "defense_type" not in bad
+    values, defense_notices = check_defenses(values, settings, defenses, problems, strict)
     options = _own_settings(defenses, values, problems)
     if problems:
         raise InputError(*problems)
-    notices = defense_notices + tuple(
-        f"{key} is left off: a run contacts nobody"
-        for key in fedml_keys.switched_on(values, fedml_keys.CLOUD_SWITCHES)
-    )
+
+    notices += fedml_files.doubt(values) + departures(settings) + defense_notices
+    notices += fedml_keys.left_off(values)
     notices += attack_parts.idle_keys(values, attacks) + optimizers.idle_keys(settings)
-    if settings.federated_optimizer == "FedOpt":
-        settings = settings.model_copy(update={"server_lr": settings.resolved_server_lr()})
     derived = ("attack_start_round",) * (settings.attack_start_round != start)
-    return Config(settings, attacks, options, notices, derived).updated(plugins=plugins)
+    config = Config(settings, attacks, options, notices, derived, services).updated(plugins=plugins)
+    if settings.federated_optimizer == "FedOpt":
+        config = config.updated(server_lr=settings.resolved_server_lr())
+    return config
+
+
+def _concerns_algorithms(keys: Set[str]) -> bool:
+    """Tell whether it takes an attack's or a defense's code to check any of ``keys``."""
+    parts = {"attack_trigger", "attack_training", *attack_parts.ROUND_KEYS} - {"comm_round"}
+    return bool(keys & (parts | TRANSLATED_KEYS) or algorithm_keys(keys))
 
 
 def _check_attack(
-    settings: Settings, values: Mapping[str, Any], problems: list[str]
+    settings: Settings,
+    values: Mapping[str, Any],
+    problems: list[str],
+    spelt: Mapping[str, str],
+    bad: Set[str],
 ) -> tuple[Settings, dict[str, Options]]:
     """Return the settings with the attack's own defaults, and the settings of its parts."""
     try:
@@ -136,18 +182,23 @@ def _check_attack(
         defaults = attack_parts.own_defaults(list(parts.values()), settings)
         given = {key: getattr(settings, key) for key in settings.model_fields_set}
         settings = _validate(Settings, defaults | given, "", problems)
-        options = _own_settings(parts, values, problems)
-        return attack_parts.fix_rounds(settings, parts[trigger].roles(options[trigger])), options
+        options = _own_settings(parts, values, problems, spelt)
+        if not bad & attack_parts.ROUND_KEYS:
+            settings = attack_parts.fix_rounds(settings, parts[trigger].roles(options[trigger]))
+        return settings, options
     except InputError as error:
         problems += error.problems
         return settings, {}
 
 
 def _own_settings(
-    algorithms: Mapping[str, Any], values: Mapping[str, Any], problems: list[str]
+    algorithms: Mapping[str, Any],
+    values: Mapping[str, Any],
+    problems: list[str],
+    spelt: Mapping[str, str] | None = None,
 ) -> dict[str, Options]:
     return {
-        name: _validate(algorithm.Settings, values, f"{name}_", problems)
+        name: _validate(algorithm.Settings, values, f"{name}_", problems, spelt)
         for name, algorithm in algorithms.items()
     }
 
@@ -166,11 +217,16 @@ def _resolve_switches(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _validate[OptionsT: Options](
-    model: type[OptionsT], values: Mapping[str, Any], prefix: str, problems: list[str]
+    model: type[OptionsT],
+    values: Mapping[str, Any],
+    prefix: str,
+    problems: list[str],
+    spelt: Mapping[str, str] | None = None,
 ) -> OptionsT:
     """Build ``model`` from the keys under ``prefix``.
 
     A bad value is recorded and its default stands in, so that checking can go on.
+    ``spelt`` has the key that the user wrote, where that is FedML's.
     """
     own = {name: values[prefix + name] for name in model.model_fields if prefix + name in values}
     try:
@@ -182,32 +238,10 @@ def _validate[OptionsT: Options](
             bad.setdefault(name, []).append(item["msg"].removeprefix("Value error, "))
     for name, messages in bad.items():
         given = f" (got {reprlib.repr(own[name])})" if name in own else ""
-        where = "" if prefix + name == "*" else f"{prefix}{name}: "
+        key = (spelt or {}).get(prefix + name, prefix + name)
+        where = "" if key == "*" else f"{key}: "
         problems.append(f"{where}{'; or '.join(dict.fromkeys(messages))}{given}")
     try:
         return model.model_validate({name: own[name] for name in own.keys() - bad.keys()})
     except ValidationError:
         return cast(OptionsT, model.model_construct())
-
-
-def _unknown_names(registry: Registry, key: str, names: Iterable[str]) -> list[str]:
-    problems = []
-    for name in names:
-        try:
-            registry.check(name)
-        except InputError as error:
-            problems.append(f"{key}: {error}")
-    return problems
-
-
-def _contradictions(settings: Settings, values: Mapping[str, Any]) -> list[str]:
-    problems = [
-        f"{key}: this FedML feature is not supported here; switch it off"
-        for key in fedml_keys.switched_on(values, fedml_keys.UNSUPPORTED_SWITCHES)
-    ]
-    if settings.client_num_per_round > settings.client_num_in_total:
-        problems.append(
-            f"client_num_per_round ({settings.client_num_per_round}) is more than "
-            f"client_num_in_total ({settings.client_num_in_total})"
-        )
-    return problems

@@ -28,6 +28,10 @@ class DataArgs(Options):
     """Resize all images to squares of this side. By default, the data set's own size."""
     augmentation: Annotated[Literal["auto", "none", "crop", "crop_flip"], AnyCase] = "auto"
     """A random shift of up to 4 pixels, and mirroring. `auto` is the data set's own choice."""
+    cutout: int = Field(0, ge=0, le=512)
+    """Then fill a random square of this side with the mean colour, before any trigger."""
+    normalisation: Annotated[Literal["auto", "fedml"], AnyCase] = "auto"
+    """`fedml` gives the model the values that FedML's loader would, for a `fedml:` data set."""
 
 
 class ModelArgs(Options):

@@ -21,12 +21,18 @@ ALIASES = {"wise_median": "median", "robust_learning_rate": "rlr", "rfa": "geo_m
 REFUSED = {
     "3sigma_foolsgold": "keeps history by position, not by client; use '3sigma' or 'foolsgold'",
     "3sigma_geo": "crashes in FedML; use '3sigma' or 'geo_median'",
-    "anomaly_detection": "compares clients by position, not by id; use '3sigma', its second phase",
     "diff_clipping": "is a name that FedML itself cannot run; use 'norm_diff_clipping'",
     "dp": "is a name that FedML itself cannot run; use 'weak_dp'",
 }
 FEDML_NAMES = frozenset({*ALIASES, *REFUSED})
 """The names of FedML's that are ours to handle although the registry lacks them."""
+IN_BOTH = frozenset(
+    """
+    3sigma anomaly_detection cclip crfl foolsgold geo_median krum multikrum norm_diff_clipping slsgd
+    trimmed_mean weak_dp
+    """.split()  # noqa: SIM905
+)
+"""The names in the registry that FedML has too."""
 
 FEDML_KEYS: Mapping[str, Mapping[str, str]] = {
     "byzantine_client_num": {"krum": "attackers", "multikrum": "attackers"},
@@ -43,7 +49,7 @@ FEDML_KEYS: Mapping[str, Mapping[str, str]] = {
     "bucket_size": {"cclip": "bucket_size"},
     "clip_threshold": {"crfl": "bound"},
     "sigma": {"crfl": "stddev"},
-    "cosine_similarity_bound": {},
+    "cosine_similarity_bound": {"anomaly_detection": "bound"},
     "bucketing_batch_size": {},
     "pretraining_round_num": {},
     "to_keep_higher_scores": {},
@@ -88,12 +94,19 @@ class _FedMLValues(Options):
     bucket_size: PositiveInt | None = None
     clip_threshold: PositiveFloat | None = None
     sigma: NonNegativeFloat | None = None
+    cosine_similarity_bound: float | None = Field(None, ge=-1, le=1)
 
 
 def check_defenses(
-    values: Mapping[str, Any], settings: Any, defenses: Mapping[str, Any], problems: list[str]
+    values: Mapping[str, Any],
+    settings: Any,
+    defenses: Mapping[str, Any],
+    problems: list[str],
+    strict: bool,
 ) -> tuple[dict[str, Any], tuple[str, ...]]:
     """Check the chain of ``defenses``, and put FedML's keys under the defenses' own names.
+
+    If ``strict``, one of ``AMBIGUOUS_KEYS`` that no named defense reads is a problem.
 
     Returns:
         The new values, and a notice for each key of FedML's that nothing reads.
@@ -107,7 +120,8 @@ def check_defenses(
             continue
         readers = " and ".join(f"'{name}'" for name in FEDML_KEYS[key]) or "defenses not run here"
         message = f"{key} has no effect: it is FedML's key for {readers}"
-        if key in AMBIGUOUS_KEYS and FEDML_KEYS[key].keys().isdisjoint(settings.defense_type):
+        unnamed = FEDML_KEYS[key].keys().isdisjoint(settings.defense_type)
+        if strict and unnamed and key in AMBIGUOUS_KEYS:
             hint = ", or write partition_alpha for the data's skew" if key == "alpha" else ""
             problems.append(f"{message}. Remove it{hint}")
         else:

@@ -8,9 +8,9 @@ from fedml_filterfl.core.errors import suggest
 from fedml_filterfl.core.registry import ATTACKS, DEFENSES
 from fedml_filterfl.settings import Settings, attack_parts, defense, fedml_keys
 
-SHARED_KEYS = frozenset(
-    {*Settings.model_fields, *defense.FEDML_KEYS}.union(*attack_parts.FEDML_KEYS.values())
-)
+TRANSLATED_KEYS = frozenset(defense.FEDML_KEYS).union(*attack_parts.FEDML_KEYS.values())
+"""FedML's keys for its attacks and defenses, which set ours."""
+SHARED_KEYS = TRANSLATED_KEYS.union(Settings.model_fields)
 """Those that have an effect and are no one algorithm's."""
 
 
@@ -19,13 +19,19 @@ def known_keys() -> set[str]:
     return {*SHARED_KEYS, *_keys_of(_names())}
 
 
+def algorithm_keys(keys: Iterable[str]) -> list[str]:
+    """Return the keys that are not shared and start with an algorithm's name."""
+    return list(filter(_owners, _unshared(keys)))
+
+
 def stray_keys(keys: Iterable[str]) -> list[str]:
     """Describe each key that is not shared, and starts with no algorithm's name either."""
     problems = []
     for key in _unshared(keys):
         if not _owners(key):
             start, _, rest = key.partition("_")
-            repaired = [f"{name}_{rest}" for name in get_close_matches(start, _names(), 1, 0.8)]
+            near = get_close_matches(start, _names(), 1, 0.8) if start != "lr" else []  # not 'rlr'
+            repaired = [f"{name}_{rest}" for name in near]
             problems.append(f"unknown key '{key}'.{suggest(key, [*SHARED_KEYS, *repaired])}")
     return problems
 
@@ -34,7 +40,7 @@ def unknown_own_keys(keys: Iterable[str]) -> list[str]:
     """Describe each key that starts with an algorithm's name, but is none of its settings."""
     return [
         f"unknown key '{key}'.{suggest(key, [*SHARED_KEYS, *own])}"
-        for key in _unshared(keys)
+        for key in algorithm_keys(keys)
         if key not in (own := _keys_of(_owners(key)))
     ]
 

@@ -28,6 +28,7 @@ class Places:
 
     def place(self, config: Config, label: str, source: Identity | None) -> tuple[Config, Identity]:
         """Return ``config`` with its ``run_dir``, and the identity of that run or replay."""
+        config = self._identify.with_clients(config)
         identity = (
             replay_identity(config, source, self._identify) if source else self._identify(config)
         )

@@ -21,6 +21,8 @@ EXPERIMENT = {
     "epochs": [1, 2],
     "client_dropout": 0.2,
     "record_uploads": True,
+    "federated_optimizer": "FedOpt",
+    "server_optimizer": "yogi",
 }
 
 
@@ -36,6 +38,7 @@ def standalone(tmp_path_factory):
     [
         ("simulation", "MPI", lambda: need_module("mpi4py")),
         ("cross_silo", "GRPC", lambda: need_module("grpc")),
+        ("cross_silo", "MQTT_S3", need_services),
         ("cross_device", "MQTT_S3_MNN", need_services),
     ],
 )

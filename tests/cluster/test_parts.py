@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 from fedml_filterfl import InputError
 from fedml_filterfl.cluster import addresses, dispatch, placement
 from fedml_filterfl.cluster.mpiexec import is_rank
-from fedml_filterfl.cluster.services import Access, Store
+from fedml_filterfl.cluster.services import Store
 from fedml_filterfl.core.errors import RunFailed
 from fedml_filterfl.core.serialisation import pack
+from fedml_filterfl.settings.services import Bucket
 from tests.support import tiny_config, tiny_experiment
 
 HEADER = "eid,rank,grpc_server_ip,grpc_server_port\n"
@@ -136,7 +137,8 @@ def test_fedmls_store_cannot_upload_and_only_logs_it(tmp_path):
     from fedml.core.distributed.communication.s3.remote_storage import S3Storage
 
     stock, sent = S3Storage(dict.fromkeys(("BUCKET_NAME", "CN_S3_AKI", "CN_S3_SAK"))), []
-    ours = Store(Access(0, addresses.free_ports(1)[0], "password"))
+    nowhere = f"http://127.0.0.1:{addresses.free_ports(1)[0]}"
+    ours = Store(Bucket(bucket_name="b", cn_s3_aki="a", cn_s3_sak="s", cn_s3_endpoint=nowhere))
     stock.bucket_name, stock.aws_s3_client = "bucket", ours.client
     ours.client.meta.events.register("before-send", lambda **_: sent.append(True))
     (tmp_path / "file").write_text("model")

@@ -64,6 +64,7 @@ def test_our_models(tmp_path, dataset, model):
         ("fedml:femnist", "cnn"),
         ("gtsrb", "cnn_web"),
         ("fedml:fed_cifar100", "resnet18_gn"),
+        ("fedml:fed_cifar100", "resnet20"),
         ("fedml:fed_cifar100", "resnet56"),
         ("fedml:fed_cifar100", "mobilenet"),
         ("fedml:fed_cifar100", "mobilenet_v3"),

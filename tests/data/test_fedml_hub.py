@@ -1,3 +1,4 @@
+import json
 import logging
 import shutil
 from argparse import Namespace
@@ -35,6 +36,13 @@ def test_mnist_has_the_clients_of_fedmls_own_loader(tmp_path, lookups):
     assert client_labels(data) == USERS == [sorted(b[0][1].tolist()) for b in stock[6].values()]
     assert torch.equal(mini.shown_labels(255 * data.test_images), data.test_labels)
     assert not lookups and not data.cautions
+
+
+def test_mnist_trains_on_the_training_files_and_tests_on_the_others(tmp_path):
+    test = {"users": ["f_0"], "user_data": {"f_0": {"x": [[0.5] * 784], "y": [7]}}}
+    (mini.leaf_mnist(tmp_path) / "MNIST/test/all_data.json").write_text(json.dumps(test))
+    data = mini.load("fedml:mnist", tmp_path)
+    assert (client_labels(data), data.test_labels.tolist()) == (USERS, [7])
 
 
 def test_standardised_mnist_in_its_archive_becomes_pixels(tmp_path, caching):

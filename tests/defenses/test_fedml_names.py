@@ -58,6 +58,22 @@ def test_3sigma_follows_fedmls_object_over_rounds():
         assert excluded(verdict) == sorted(theirs.get_malicious_client_idxs()) != []
 
 
+def test_anomaly_detection_follows_fedmls_object_where_clients_keep_their_places():
+    ours, theirs = (
+        defense("anomaly_detection"),
+        stock("anomaly_detection", cosine_similarity_bound=0.5),
+    )
+    start, found = snapshot(ours.setup.model), []
+    layer = start["1.weight"]
+    for seed, factors in enumerate(({0: -9}, {1: 9}, {1: 9, 2: -9}, {})):
+        layers = layer + 0.05 * layer.norm() * noise(8, 2, 2, seed=seed)
+        uploads = [start | {"1.weight": factors.get(c, 1) * w} for c, w in enumerate(layers)]
+        kept = theirs.defend_before_aggregation([(c, u) for c, u in enumerate(uploads)], start)
+        found.append(excluded(ours.aggregate(model_round(ours.setup.model, uploads))))
+        assert found[-1] == sorted({*range(8)} - {client for client, _ in kept})
+    assert found == [[0], [], [2], []]  # client 1 is far off, but has not turned
+
+
 def test_every_name_of_fedmls_is_handled_and_documented():
     stock("3sigma")
     from fedml.core.security import constants
@@ -110,7 +126,7 @@ def test_fedmls_keys_reach_our_settings_and_the_resolved_config(given, name, exp
     ("given", "message"),
     [
         ({"defense_type": "dp"}, "use 'weak_dp'"),
-        ({"defense_type": "anomaly_detection"}, "use '3sigma'"),
+        ({"defense_type": "3sigma_geo"}, "use '3sigma'"),
         ({"defense_type": "krum", "byzantine_client_num": -1}, "byzantine_client_num: .* 0"),
         ({"defense_type": "trimmed_mean", "beta": 0.5}, "beta: .* less than 0.5"),
         ({"defense_type": "rlr", "robust_threshold": 3, "rlr_threshold": 2}, "give just one"),

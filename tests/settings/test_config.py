@@ -71,7 +71,7 @@ def test_bad_files_are_refused_by_cause(tmp_path, content, message):
         load(tmp_path, content)
 
 
-def test_each_steps_problems_come_at_once_with_the_nearest_names():
+def test_all_problems_come_at_once_with_the_nearest_names():
     values = {
         "comm_rounds": 5,
         "epochs": 0,
@@ -81,22 +81,54 @@ def test_each_steps_problems_come_at_once_with_the_nearest_names():
         "filterfl_radius": -1,
         "attack_type": "badnet",
     }
-    for fixes, count, suggestions in (
-        ({}, 4, ["comm_round", "mnist", "badnets"]),
-        ({"epochs": 1, "dataset": "mnist", "attack_type": "badnets"}, 1, ["comm_round"]),
-        (None, 2, ["filterfl_threshold"]),
-    ):
-        values = values | fixes if fixes is not None else dict(list(values.items())[1:])
-        with pytest.raises(InputError) as caught:
-            check_config(values)
-        assert len(caught.value.problems) == count
-        assert all(f"Did you mean '{near}'?" in str(caught.value) for near in suggestions)
+    with pytest.raises(InputError) as caught:
+        check_config(values)
+    assert len(caught.value.problems) == 6
+    for near in ("comm_round", "mnist", "badnets", "filterfl_threshold"):
+        assert f"Did you mean '{near}'?" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("values", "causes"),
+    [
+        ({"backend": "TRPC", "training_type": "cross_silo", "rank": 1}, ["backend"]),
+        ({"backend": "GRPC", "defense_type": "slsgd", "alpha": 0.5}, ["training_type"]),
+        (
+            {"backend": "GRPC", "dataset": "mnst", "epochs": 0},
+            ["epochs", "training_type", "dataset"],
+        ),
+        ({"client_num_in_total": "many", "client_num_per_round": 200}, ["client_num_in_total"]),
+        ({"defense_type": "slsdg", "alpha": 0.5, "slsdg_trim": 1}, ["defense_type"]),
+        ({"defense_type": "dp", "sigma": 0.5}, ["defense_type"]),
+        ({"attack_type": "badnet", "badnet_size": 3}, ["attack_type"]),
+        (
+            {"attack_type": "badnets", "attack_start_round": 150, "comm_round": "2OO"},
+            ["comm_round"],
+        ),
+        (
+            {"attack_type": "byzantine", "defense_type": "krum", "byzantine_client_num": "two"},
+            ["byzantine_client_num"],
+        ),
+        ({"attack_type": "byzantine", "attack_mode": "zeros"}, ["attack_mode"]),
+        ({"plugins": "gone.py", "model": "mine", "epochs": 0}, ["plugins", "epochs"]),
+        ({"defaults": "stock", "dataset": "femnist", "wd": 0}, ["defaults"]),
+        ({"defense_type": "median,krum", "epochs": 0}, ["epochs", "defense_type"]),
+        (
+            {"attack_type": "badnets", "attack_start_round": 150, "epochs": 0},
+            ["epochs", "attack_start_round"],
+        ),
+    ],
+)
+def test_no_problem_is_the_echo_of_another_or_hidden_by_it(values, causes):
+    with pytest.raises(InputError) as caught:
+        check_config(values)
+    assert [problem.split()[0].rstrip(":") for problem in caught.value.problems] == causes
 
 
 @pytest.mark.parametrize(
     ("words", "answer"),
     [
-        ("run mnist comm_rond=1 filterfl_radius=1", "Did you mean 'comm_round'"),
+        ("run mnist comm_rond=1", "Did you mean 'comm_round'"),
         ("run mnist filterf_radius=1", "Did you mean 'filterfl_radius'"),
         ("run mnist defense_type=krun,flame", "Did you mean 'krum'"),
         ("run mnist attack_training=pdg epochs=0", "2 problems"),
@@ -136,7 +168,7 @@ def test_a_defense_is_on_when_named_and_off_when_switched_off(tmp_path):
 def test_the_config_that_ships_with_fedml_is_accepted():
     stock = Path(find_spec("fedml").origin).parent / "config/simulation_sp/fedml_config.yaml"
     config = load_config(stock)
-    assert (config.settings.model, config.settings.client_num_in_total) == ("lr", 1000)
+    assert (config.settings.model, config.settings.client_num_in_total) == ("fedml:lr", 1000)
     assert not config.settings.enable_attack
     assert any("using_mlops" in notice for notice in config.notices)
     assert "ee0b5f" not in files.dump_yaml(config.document())  # its wandb_key
