@@ -73,6 +73,8 @@ def check_resumable(config: Config, identity: Identity, folder: RunFolder) -> No
                 "A single shot falls in a run's last tenth, so the longer run would shoot later. "
                 "To keep the shot where it was, set attack_start_round to that round."
             )
+        if config.settings.defaults == "fedml" and folder.settings().get("defaults") != "fedml":
+            advice = "It began with our defaults, not FedML's: add defaults=filterfl."
         raise InputError(f"cannot resume {folder.path}: {'; '.join(changes)}. {advice}")
 
 

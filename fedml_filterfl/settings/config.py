@@ -105,7 +105,8 @@ def load_config(config: str | Path, overrides: Iterable[str] | Mapping[str, Any]
 def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
     """Check flat settings. Plugin files are relative to ``folder``."""
     problems: list[str] = []
-    given, notices = fedml_defaults.apply(written := _resolve_switches(values))
+    given, notices = fedml_defaults.apply(written := _resolve_switches(values), problems)
+    unswitched = written.keys() - values.keys()
     attack = fedml_defaults.word(given, "attack_type")
     values = attack_parts.translate_fedml_keys(given, attack, problems)
     renamed = attack_parts.FEDML_KEYS.get(attack, {}).items()
@@ -129,7 +130,8 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
     unknown = wrong_names(settings, written)
     bad |= {key for key, _ in unknown}
     problems += [f"{key}: {why}" for key, why in unknown]
-    problems += stray_keys(key for key in values if not key.startswith(unknown_prefixes(settings)))
+    keys = [key for key in values if not key.startswith(unknown_prefixes(settings))]
+    problems += stray_keys(keys, together=fedml_files.has_refused_part(values, bad))
     defense_names = [
         n for n in settings.defense_type if DEFENSES.has(n) and settings.enable_defense
     ]
@@ -152,8 +154,8 @@ def check_config(values: Mapping[str, Any], folder: Path = Path()) -> Config:
     if problems:
         raise InputError(*problems)
 
-    notices += fedml_files.doubt(values) + departures(settings) + defense_notices
-    notices += fedml_keys.left_off(values)
+    notices += fedml_files.doubt(values) + departures(settings, options, unswitched)
+    notices += defense_notices + fedml_keys.left_off(values)
     notices += attack_parts.idle_keys(values, attacks) + optimizers.idle_keys(settings)
     derived = ("attack_start_round",) * (settings.attack_start_round != start)
     config = Config(settings, attacks, options, notices, derived, services).updated(plugins=plugins)

@@ -3,17 +3,14 @@
 from collections.abc import Mapping, Set
 from typing import Any
 
-from fedml_filterfl.settings import Settings, fedml_defaults, fedml_keys
+from fedml_filterfl.settings import Settings, fedml_keys
 from fedml_filterfl.settings.backend import BACKENDS
 from fedml_filterfl.settings.services import MQTT_KEY, S3_KEY
 
 
 def contradictions(settings: Settings, values: Mapping[str, Any], bad: Set[str]) -> list[str]:
     """Describe each, but for those that rest on a key in ``bad``, which is already refused."""
-    problems = [
-        f"{key}: this FedML feature is not supported here; switch it off"
-        for key in fedml_keys.switched_on(values, fedml_keys.UNSUPPORTED_SWITCHES)
-    ]
+    problems = fedml_keys.unsupported(values)
 
     def check(keys: str, broken: object, message: str) -> None:
         if broken and bad.isdisjoint(keys.split()):
@@ -52,10 +49,5 @@ def contradictions(settings: Settings, values: Mapping[str, Any], bad: Set[str])
         "dataset",
         settings.normalisation == "fedml" and not settings.dataset.startswith("fedml:"),
         f"normalisation fedml is for the fedml: data sets, not for {settings.dataset}",
-    )
-    check(
-        "",
-        settings.defaults == "fedml" and fedml_defaults.word(values, "scenario") == "hierarchical",
-        "scenario: FedML's hierarchical silos are not supported",
     )
     return problems

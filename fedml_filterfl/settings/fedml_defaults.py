@@ -42,8 +42,8 @@ SERVER_OPTIMIZERS: Mapping[str, Mapping[str, Any]] = {
     "adagrad": {"server_formulas": "pytorch", "server_tau": 1e-10},
 }
 """FedML takes PyTorch's classes as they come."""
-UNREAD_KEYS = ("lr", "wd")
-"""Many of FedML's examples have them beside ``learning_rate`` and ``weight_decay``."""
+UNREAD_KEYS = {"lr": "learning_rate", "wd": "weight_decay"}
+"""Many of FedML's examples have each beside the key that FedML reads."""
 UNSUPPORTED_DATASETS = {
     "shakespeare": "text",
     "fed_shakespeare": "text",
@@ -56,11 +56,16 @@ UNSUPPORTED_DATASETS = {
 }
 
 
-def apply(given: Mapping[str, Any]) -> tuple[dict[str, Any], tuple[str, ...]]:
+def apply(given: Mapping[str, Any], problems: list[str]) -> tuple[dict[str, Any], tuple[str, ...]]:
     """Return the values, not yet checked, with FedML's meaning, and notices of what that is."""
     values = dict(given)
     if word(values, "defaults") != "fedml":
         return values, ()
+    problems += [
+        f"{key}: FedML's image trainers do not read it, nor do we; write {read}"
+        for key, read in UNREAD_KEYS.items()
+        if values.get(key) is not None and read not in values
+    ]
     renamed = _names(values)
     values |= renamed
     added = {key: value for key, value in _defaults(values).items() if key not in values}

@@ -1,5 +1,9 @@
 """Where a run under ``defaults: fedml`` departs from stock FedML 0.9.6, mostly over its faults."""
 
+from collections.abc import Mapping, Set
+
+from fedml_filterfl.core import registry
+from fedml_filterfl.core.component import Options
 from fedml_filterfl.settings import Settings
 
 _SHORT_BATCHES = "tests on every test image, where FedML drops the last, short batch"
@@ -16,8 +20,8 @@ ATTACKS = {
     "byzantine": "comes from fixed malicious clients, who take their places in each round's "
     "sample, where FedML spoils random uploads; those who send zeros or noise leave BatchNorm "
     "statistics untrained",
-    "label_flipping": "has fixed malicious clients train on flipped labels, where FedML's flipped "
-    "copy goes unused",
+    "label_flipping": "has fixed malicious clients, ratio_of_poisoned_client of all, train on "
+    "flipped labels, where FedML's ratio picks rounds and its flipped copy goes unused",
     "model_replacement": "plants a backdoor, where FedML only scales an honest update",
 }
 DEFENSES = {
@@ -34,14 +38,25 @@ DEFENSES = {
 }
 
 
-def departures(settings: Settings) -> tuple[str, ...]:
-    """Return a notice for each that applies."""
+def departures(
+    settings: Settings, defenses: Mapping[str, Options], unswitched: Set[str]
+) -> tuple[str, ...]:
+    """Return a notice for each that applies. The config lacks the switches in ``unswitched``."""
     if settings.defaults != "fedml":
         return ()
     attacks = [settings.attack_type] * settings.enable_attack
-    defenses = list(settings.defense_type) * settings.enable_defense
-    chosen = (([settings.dataset], DATASETS), (attacks, ATTACKS), (defenses, DEFENSES))
+    chosen = (([settings.dataset], DATASETS), (attacks, ATTACKS), ([*defenses], DEFENSES))
     found = [f"{name} {table[name]}" for names, table in chosen for name in names if name in table]
+    found += [
+        f"{name} is our {kind.kind}, not one that FedML or an example's script defines"
+        for kind, name in ((registry.DATASETS, settings.dataset), (registry.MODELS, settings.model))
+        if ":" not in name and name not in kind.foreign()
+    ]
+    found += [
+        f"naming the {kind} switches it on, where FedML also needs enable_{kind}"
+        for kind, used in (("attack", attacks), ("defense", defenses))
+        if used and f"enable_{kind}" in unswitched
+    ]
     algorithm, given = settings.federated_optimizer, settings.model_fields_set
     standalone, silos = settings.backend == "sp", settings.training_type == "cross_silo"
     outputs = SPARE_OUTPUTS.get(settings.model) if settings.dataset != "fedml:femnist" else None
@@ -52,6 +67,9 @@ def departures(settings: Settings) -> tuple[str, ...]:
         ),
         "the one client's batches mix the files' clients, where FedML keeps those apart": (
             settings.clients_from_data and settings.client_num_in_total == 1
+        ),
+        "crfl's bound is fixed, where FedML lowers it to 2 + 0.1 × round on MNIST": (
+            getattr(defenses.get("crfl"), "bound", None) and settings.dataset == "fedml:mnist"
         ),
         "momentum applies, where FedML never reads it": (
             settings.momentum and settings.client_optimizer == "sgd"

@@ -1,6 +1,6 @@
 """Telling a config that was written for stock FedML from one that was written for us."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 from fedml_filterfl.core.registry import ATTACKS, DATASETS, DEFENSES, MODELS
@@ -24,6 +24,8 @@ IN_BOTH = NEEDED | frozenset(
     """.split()  # noqa: SIM905
 )
 """The settings of ours that FedML has too."""
+PARTS = frozenset({"training_type", "backend", "federated_optimizer", "dataset", "model"})
+"""Each names a part of FedML that can bring keys of its own."""
 
 
 def is_fedmls(values: Mapping[str, Any]) -> bool:
@@ -46,6 +48,13 @@ def doubt(values: Mapping[str, Any]) -> tuple[str, ...]:
         f"{min(keys)} is FedML's key, but the config is not plainly FedML's, so our defaults "
         "apply. To train as FedML does, set defaults=fedml",
     )
+
+
+def has_refused_part(values: Mapping[str, Any], bad: Set[str]) -> bool:
+    """Tell whether a config of FedML's asks for a part that we lack. ``bad`` keys are refused."""
+    if fedml_defaults.word(values, "defaults") != "fedml" and not values.keys() & fedml_keys.ALL:
+        return False
+    return bool(bad & PARTS or fedml_keys.unsupported(values))
 
 
 def _has_our_keys(values: Mapping[str, Any]) -> bool:

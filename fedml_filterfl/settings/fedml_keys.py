@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from fedml_filterfl.settings.fedml_defaults import word
 from fedml_filterfl.settings.services import MQTT_KEY, S3_KEY
 
 CLOUD_SWITCHES = frozenset({"using_mlops", "enable_tracking"})
@@ -32,7 +33,20 @@ WITHOUT_EFFECT = frozenset(
 )
 """Accepted and dropped: they configure parts of FedML that the run does not use."""
 
-ALL = CLOUD_SWITCHES | UNSUPPORTED_SWITCHES | SERVICES | WITHOUT_EFFECT
+ALL = CLOUD_SWITCHES | UNSUPPORTED_SWITCHES | SERVICES | WITHOUT_EFFECT | {"ml_engine"}
+
+
+def unsupported(values: Mapping[str, Any]) -> list[str]:
+    """Describe each feature of FedML's that ``values`` asks for and we lack."""
+    problems = [
+        f"{key}: this FedML feature is not supported here; switch it off"
+        for key in switched_on(values, UNSUPPORTED_SWITCHES)
+    ]
+    if values.get("ml_engine") is not None and word(values, "ml_engine") != "torch":
+        problems.append(f"ml_engine: only torch is supported, not {word(values, 'ml_engine')}")
+    if (word(values, "defaults"), word(values, "scenario")) == ("fedml", "hierarchical"):
+        problems.append("scenario: FedML's hierarchical silos are not supported")
+    return problems
 
 
 def left_off(values: Mapping[str, Any]) -> tuple[str, ...]:

@@ -144,5 +144,5 @@ def apply_overrides(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> 
     merged = dict(values)
     for kind in ("attack", "defense"):
         if f"{kind}_type" in overrides:
-            merged.pop(f"enable_{kind}", None)
+            merged[f"enable_{kind}"] = True
     return merged | dict(overrides)

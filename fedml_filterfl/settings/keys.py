@@ -24,16 +24,22 @@ def algorithm_keys(keys: Iterable[str]) -> list[str]:
     return list(filter(_owners, _unshared(keys)))
 
 
-def stray_keys(keys: Iterable[str]) -> list[str]:
-    """Describe each key that is not shared, and starts with no algorithm's name either."""
-    problems = []
-    for key in _unshared(keys):
-        if not _owners(key):
-            start, _, rest = key.partition("_")
-            near = get_close_matches(start, _names(), 1, 0.8) if start != "lr" else []  # not 'rlr'
-            repaired = [f"{name}_{rest}" for name in near]
-            problems.append(f"unknown key '{key}'.{suggest(key, [*SHARED_KEYS, *repaired])}")
-    return problems
+def stray_keys(keys: Iterable[str], together: bool = False) -> list[str]:
+    """Describe each key that is not shared, and starts with no algorithm's name either.
+
+    With ``together``, all but the plain misspellings share one line, as the keys of a refused part.
+    """
+    problems, rest = [], []
+    for key in (key for key in _unshared(keys) if not _owners(key)):
+        start, _, end = key.partition("_")
+        near = get_close_matches(start, _names(), 1, 0.8) if start != "lr" else []  # not 'rlr'
+        valid = [*SHARED_KEYS, *(f"{name}_{end}" for name in near)]
+        if together and not get_close_matches(key, valid, 1, 0.9):
+            rest.append(key)
+        else:
+            problems.append(f"unknown key '{key}'.{suggest(key, valid)}")
+    line = f"unknown keys, which may belong to what is not supported: {', '.join(rest)}"
+    return problems + [line] * bool(rest)
 
 
 def unknown_own_keys(keys: Iterable[str]) -> list[str]:

@@ -23,7 +23,9 @@ def wrong_names(settings: Settings, written: Mapping[str, Any]) -> list[tuple[st
         wrong, named = [("dataset", why)], []  # its model goes with it
     if settings.enable_defense:
         named += [("defense_type", DEFENSES, name) for name in settings.defense_type]
-    wrong += [(key, _unknown(kind, name)) for key, kind, name in named if not kind.has(name)]
+    wrong += [
+        (key, _unknown(kind, name, settings)) for key, kind, name in named if not kind.has(name)
+    ]
     return wrong + list(attack_parts.unknown_names(settings).items()) * settings.enable_attack
 
 
@@ -37,8 +39,9 @@ def unknown_prefixes(settings: Settings) -> tuple[str, ...]:
     return tuple(f"{n}_" for kind, names in named for n in names if n and not kind.has(n))
 
 
-def _unknown(registry: Registry, name: str) -> str:
+def _unknown(registry: Registry, name: str, settings: Settings) -> str:
     in_fedml = {DATASETS: fedml_defaults.DATASETS, MODELS: fedml_defaults.MODELS}.get(registry, ())
     if f"fedml:{name}" in in_fedml:
         return f"'{name}' is FedML's {registry.kind}: write fedml:{name}, or set defaults=fedml"
-    return unknown_name(registry.kind, name, registry.names())
+    bare = [name.removeprefix("fedml:") for name in in_fedml if settings.defaults == "fedml"]
+    return unknown_name(registry.kind, name, {*registry.names(), *bare})

@@ -65,6 +65,9 @@ def sweep(runs: Sequence[Run], jobs: int | None = None) -> list[Run]:
             "Nothing shows that their data, files or code have changed, but that cannot be ruled "
             "out: to run them anew, choose another --out."
         )
+    # A run gets resolved settings, so its own log cannot tell what was overruled or left unread.
+    for notice in dict.fromkeys(notice for run in runs for notice in run.config.notices):
+        console.print(f"Note: {notice}")
     if waiting:
         console.print(f"Each run's progress is in its log, in {_log(waiting[0]).parent}")
 

@@ -181,6 +181,27 @@ def test_the_folder_stores_what_was_resolved_and_can_be_resumed_and_replayed():
     assert (placed.settings.run_dir, placed.settings.client_num_in_total) == (longer.path, 6)
 
 
+def test_a_run_that_began_with_our_defaults_resumes_only_with_them():
+    miniatures.mnist(Path("data"))
+    fedml_configs.leaf()
+    words = ["client_num_in_total=2", "client_num_per_round=2", "run_dir=out"]
+    run(stock_config(*words, "defaults=filterfl"))
+    with pytest.raises(InputError, match=r"momentum is 0, not 0\.9.* add defaults=filterfl"):
+        run(stock_config(*words, "comm_round=2"), resume=True)
+    longer = run(stock_config(*words, "comm_round=2", "defaults=filterfl"), resume=True)
+    assert longer.summary()["rounds"] == 2
+
+
+def test_a_sweep_says_what_was_overruled(monkeypatch):
+    fedml_configs.leaf()
+    Path("study.yaml").write_text(
+        f"base: {fedml_configs.stock_file()}\ngrid: {{random_seed: [0, 1]}}"
+    )
+    monkeypatch.setattr("fedml_filterfl.studies.sweep.state", lambda _: "finished")
+    output = invoke("sweep", "study.yaml", "--out", "out").stderr
+    assert output.count("Note: weight_decay is 0, not 0.001") == 1
+
+
 def test_the_files_clients_can_be_pooled_but_not_outnumbered():
     fedml_configs.leaf((7, 12))
     pooled = stock_config(client_num_in_total=1, client_num_per_round=1)

@@ -36,8 +36,8 @@ def own():
 
 
 @contextmanager
-def silo(own, folder, fault=""):
-    words = [BIN / "filterfl", "run", tiny_file(folder, **REMEMBERING, **own.keys), "--rank", "1"]
+def started(rank, own, folder, fault=""):
+    words = [BIN / "filterfl", "run", tiny_file(folder, **REMEMBERING, **own.keys), f"rank={rank}"]
     with subprocess.Popen(
         words, env=with_fault(fault), stderr=subprocess.PIPE, text=True
     ) as process:
@@ -50,9 +50,12 @@ def silo(own, folder, fault=""):
 
 def test_a_dead_silo_ends_the_run_which_then_resumes_as_if_whole(own, tmp_path):
     config = remembering(tmp_path / "run", **own.keys, rank=0)
-    with silo(own, tmp_path, "client:3:kill"), pytest.raises(RunFailed, match="silo 1 stopped"):
+    with (
+        started(1, own, tmp_path, "client:3:kill"),
+        pytest.raises(RunFailed, match="silo 1 stopped"),
+    ):
         run(config)
-    with silo(own, tmp_path) as process:
+    with started(1, own, tmp_path) as process:
         assert "Waiting for the server" in process.stderr.readline()
         folder = run(config, resume=True)
     assert process.returncode == 0
@@ -62,6 +65,14 @@ def test_a_dead_silo_ends_the_run_which_then_resumes_as_if_whole(own, tmp_path):
     assert own.objects() == 0
     password = own.access.bucket.cn_s3_sak.encode()
     assert not any(password in file.read_bytes() for file in folder.path.iterdir())
+
+
+def test_a_dead_server_ends_its_silo(own, tmp_path):
+    with (
+        started(0, own, tmp_path, "server:2:kill"),
+        pytest.raises(RunFailed, match="the server stopped: its connection to the broker broke"),
+    ):
+        run(remembering(None, **own.keys, rank=1))
 
 
 def test_services_that_refuse_us_are_named_before_training(own):

@@ -101,6 +101,9 @@ def test_keys_that_fedml_reads_in_its_own_way():
         ({"attack_type": "label_flipping"}, "flipped copy goes unused"),
         ({"model": "cnn"}, "FedML's has 62"),
         ({"momentum": 0.5}, "momentum applies"),
+        ({"model": "resnet18", "bootstrap": "x.sh"}, "resnet18 is our model"),
+        ({"defense_type": "krum"}, "FedML also needs enable_defense"),
+        ({"defense_type": "crfl", "clip_threshold": 50}, "crfl's bound is fixed"),
         ({"federated_optimizer": "FedProx"}, "fedprox_mu=0.01"),
     ],
 )
@@ -112,6 +115,7 @@ def test_a_departure_gets_a_notice_only_where_it_applies(values, text):
 def test_another_defense_on_the_command_line_leaves_the_files_keys_idle():
     config = stock_config("defense_type=filterfl", defense_type="slsgd", alpha=0.9, trim_param_b=1)
     assert list(config.defenses) == ["filterfl"] and says(config, "alpha has no effect")
+    assert not says(config, "enable_defense")
 
 
 @pytest.mark.parametrize(
@@ -121,6 +125,8 @@ def test_another_defense_on_the_command_line_leaves_the_files_keys_idle():
         ({"attack_type": "dlg"}, "'dlg' is not supported"),
         ({"defense_type": "diff_clipping", "norm_bound": 1}, "use 'norm_diff_clipping'"),
         ({"scenario": "hierarchical"}, "hierarchical silos are not supported"),
+        ({"ml_engine": "jax"}, "only torch is supported, not jax"),
+        ({"model": "resnet2O"}, "Did you mean 'resnet20'"),
         ({"weight_decay": -1}, "weight_decay"),
         ({"defaults": "filterfl", "dataset": "femnist"}, "write fedml:femnist"),
         ({"defaults": "fedml", "dataset": "digits", "normalisation": "fedml"}, "not for digits"),
@@ -130,6 +136,22 @@ def test_what_cannot_run_gets_one_message(values, message):
     with pytest.raises(InputError, match=message) as caught:
         stock_config(**values)
     assert len(caught.value.problems) == 1
+
+
+def test_the_keys_of_a_refused_part_share_one_line_but_a_misspelling_has_its_own():
+    own = {"gmf": 0, "dampening": 0, "comm_rounds": 2}
+    with pytest.raises(InputError) as caught:
+        stock_config(federated_optimizer="FedNova", **own)
+    algorithm, misspelt, rest = caught.value.problems
+    assert "FedNova" in algorithm and "Did you mean 'comm_round'" in misspelt
+    assert rest.endswith("not supported: gmf, dampening")
+    with pytest.raises(InputError, match="unknown key 'gmf'"):
+        stock_config(**own)
+
+
+def test_a_rate_that_is_given_only_as_lr_is_not_replaced_by_our_default():
+    with pytest.raises(InputError, match=r"^lr: .* write learning_rate$"):
+        check_config({"defaults": "fedml", "lr": 0.5})
 
 
 def test_fedmls_name_never_takes_the_place_of_a_plugins_in_silence(monkeypatch):
