@@ -84,7 +84,8 @@ class Children:
             f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import call; "
             f"from {main.__module__} import {main.__name__} as main; call(main, sys.argv[1])"
         )
-        return [sys.executable, "-c", code, file.name]
+        # FedML makes a lock on import. Python removes that of a process that we stop, and says so.
+        return [sys.executable, "-W", "ignore:resource_tracker", "-c", code, file.name]
 
     def casualty(self) -> str | None:
         """Say which process has ended in failure, if any."""

@@ -2,8 +2,10 @@
 
 import json
 import os
+import sys
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 
 from fedml_filterfl.cluster.children import Children, describe_status, find_program
@@ -16,7 +18,16 @@ from fedml_filterfl.settings.config import Config
 LOCAL_DEFAULTS = {
     "UCX_TLS": "self,sm",  # shared memory, so that no rank opens a network port
     "MPIR_CVAR_SUPPRESS_ABORT_MESSAGE": "1",  # the ranks give the cause themselves
+    "TTY_COMPATIBLE": "0",  # plain lines: a killed rank could not take a progress bar down
 }
+# mpiexec.gforker exits at the first byte of output that is not ASCII, such as the dash for no ASR.
+# So each rank starts with this, and writes to our own streams instead of to the launcher's pipes.
+_TAKE_STREAMS = """
+import os, sys
+for ours, given in enumerate(map(int, sys.argv[1:3]), 1):
+    os.dup2(given, ours)
+os.execv(sys.argv[3], sys.argv[3:])
+"""
 
 
 def is_rank() -> bool:
@@ -33,7 +44,7 @@ def run_ranks(be_rank: Callable[..., None], config: Config, resume: bool) -> Run
     mpiexec = find_program("mpiexec", "pip install 'fedml-filterfl[mpi]', or load your MPI module")
     ranks = local_workers(config.settings) + 1
     # MPICH's usual launcher listens on every interface. This one talks to its ranks through pipes.
-    if (local := Path(mpiexec).with_name("mpiexec.gforker")).is_file():
+    if forking := (local := Path(mpiexec).with_name("mpiexec.gforker")).is_file():
         launcher: list[object] = [local]
     else:
         launcher = [mpiexec, "-host", f"localhost:{ranks}"]
@@ -42,13 +53,18 @@ def run_ranks(be_rank: Callable[..., None], config: Config, resume: bool) -> Run
             Note,
             2,
         )
-    with Children() as children:
+    with Children() as children, ExitStack() as stack:
         note = children.folder / "note.json"
         note.write_text("{}")
         rank = children.python(be_rank, config, resume=resume, note=str(note))
+        streams = [os.dup(1), os.dup(2)] if forking else []
+        for stream in streams:
+            stack.callback(os.close, stream)
+        direct = [sys.executable, "-I", "-S", "-c", _TAKE_STREAMS, *streams] * forking
         status = children.start(
             "mpiexec",
-            [*launcher, "-n", ranks, *rank],
+            [*launcher, "-n", ranks, *direct, *rank],
+            pass_fds=streams,
             env=LOCAL_DEFAULTS | dict(os.environ),
         ).wait()
         outcome = json.loads(note.read_bytes())

@@ -26,9 +26,11 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("mpi") / "run"
 
 
-def test_one_round(tmp_path):
-    folder = run(remembering(tmp_path / "one", comm_round=1, **MPI))
-    assert results(folder.path) == results(run(remembering(None, comm_round=1)).path)
+def test_one_round_with_output_that_is_not_ascii(tmp_path, capfd):
+    values = {"comm_round": 1, "attack_type": "byzantine"}
+    folder = run(remembering(tmp_path / "one", **values, **MPI))
+    assert "ASR –" in capfd.readouterr().err
+    assert results(folder.path) == results(run(remembering(None, **values)).path)
 
 
 @pytest.mark.parametrize(
