@@ -98,7 +98,7 @@ def load_config(config: str | Path, overrides: Iterable[str] | Mapping[str, Any]
     path = files.locate(config)
     if not isinstance(overrides, Mapping):
         overrides = files.parse_overrides(overrides)
-    values = files.apply_overrides(files.read_settings(path), overrides)
+    values = files.apply_overrides(fedml_files.with_defaults(files.read_settings(path)), overrides)
     return check_config(values, Path() if "plugins" in overrides else path.parent)
 
 

@@ -28,6 +28,14 @@ PARTS = frozenset({"training_type", "backend", "federated_optimizer", "dataset",
 """Each names a part of FedML that can bring keys of its own."""
 
 
+def with_defaults(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Give a file's settings ``defaults: fedml`` if they are plainly FedML's.
+
+    Overrides do not count, so they are added afterwards.
+    """
+    return ({"defaults": "fedml"} if is_fedmls(values) else {}) | dict(values)
+
+
 def is_fedmls(values: Mapping[str, Any]) -> bool:
     """Tell whether a file's settings are plainly FedML's.
 

@@ -13,7 +13,6 @@ from typing import Any
 from ruamel.yaml import YAML, MappingNode, ScalarNode, YAMLError
 
 from fedml_filterfl.core.errors import InputError, unknown_name
-from fedml_filterfl.settings.fedml_files import is_fedmls
 
 MAX_BYTES = 1 << 20
 MAX_EXPANDED = 2 * MAX_BYTES
@@ -112,11 +111,10 @@ def read_settings(path: Path) -> dict[str, Any]:
     """Read a config by bare key. One that a run has stored is brought up to date.
 
     It also loses what had only followed from ``comm_round``, which an override may change.
-    A file that is plainly FedML's gets ``defaults: fedml``, whatever overrides are then added.
     """
     values = flatten(read_yaml(path))
     if path.name != "config.yaml" or not holds_run(path.parent):
-        return {"defaults": "fedml"} | values if is_fedmls(values) else values
+        return values
     dropped = set(RETIRED_KEYS)
     with suppress(OSError, ValueError, KeyError, TypeError):  # resuming says if it is damaged
         stored = json.loads(path.with_name(IDENTITY).read_bytes())

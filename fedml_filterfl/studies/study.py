@@ -16,7 +16,7 @@ from fedml_filterfl.core.errors import InputError, suggest, unknown_name
 from fedml_filterfl.runs.folder import RunFolder
 from fedml_filterfl.runs.identity import Identity
 from fedml_filterfl.runs.replayable import check_defenses
-from fedml_filterfl.settings import files
+from fedml_filterfl.settings import fedml_files, files
 from fedml_filterfl.settings.config import Config, check_config
 from fedml_filterfl.studies.places import Places
 from fedml_filterfl.studies.published import matches, read_published
@@ -255,5 +255,5 @@ class _Planner:
         if name not in self._bases:
             beside = self._folder / Path(name).expanduser()
             path = files.locate(beside if beside.is_file() else name)
-            self._bases[name] = path.parent, files.read_settings(path)
+            self._bases[name] = path.parent, fedml_files.with_defaults(files.read_settings(path))
         return self._bases[name]
