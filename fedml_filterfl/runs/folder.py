@@ -100,6 +100,8 @@ class RunFolder:
         if summary["format_version"] == 1:
             summary |= measure(self.table("metrics"), self.table("decisions"))
             summary["cautions"] += cautions_on(summary) + self.identity().cautions()
+        else:
+            summary["cautions"] += self.identity().faults()
         return summary
 
     def identity(self) -> Identity:

@@ -102,14 +102,25 @@ class Identity:
         }
         return replace(now, revisions={k: "+".join(dict.fromkeys(r)) for k, r in spans.items()})
 
+    def faults(self) -> list[str]:
+        """Say why the run's results cannot be used, if the release that began it was at fault."""
+        # The key `defaults` came with the fix.
+        if self.settings.get("dataset") != "fedml:mnist" or "defaults" in self.settings:
+            return []
+        return [
+            "The release that began this run trained fedml:mnist on its test images, so the "
+            "results are not valid. Run it anew."
+        ]
+
     def cautions(self) -> list[str]:
-        """Say what is unknown or mixed."""
+        """Say what is wrong, unknown or mixed."""
         if self.contents is None:
             return [
+                *self.faults(),
                 "A release before 0.5 began this run and recorded no identity, so the data, files "
-                "and code that it read are unknown. It is averaged only with others like it."
+                "and code that it read are unknown. It is averaged only with others like it.",
             ]
-        return [
+        return self.faults() + [
             f"It was resumed after a change that alters results: {key} is {spanned}."
             for key, spanned in self.revisions.items()
             if "+" in spanned

@@ -64,6 +64,8 @@ def as_begun(config: Config, folder: RunFolder) -> Config:
 
 def check_resumable(config: Config, identity: Identity, folder: RunFolder) -> None:
     """Refuse a run that is not the folder's own, but for more rounds and for where it runs."""
+    if faults := folder.identity().faults():
+        raise InputError(f"cannot resume {folder.path}. {' '.join(faults)}")
     if changes := changes_from(folder, config, identity):
         advice = (
             "Only a higher comm_round, the backend, the devices and the files' places may differ."

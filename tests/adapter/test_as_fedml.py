@@ -1,6 +1,7 @@
 """Under ``defaults: fedml``, stock FedML's loader, trainer and aggregator give our weights."""
 
 import copy
+import json
 from argparse import Namespace
 from importlib import import_module
 from pathlib import Path
@@ -190,6 +191,19 @@ def test_a_run_that_began_with_our_defaults_resumes_only_with_them():
         run(stock_config(*words, "comm_round=2"), resume=True)
     longer = run(stock_config(*words, "comm_round=2", "defaults=filterfl"), resume=True)
     assert longer.summary()["rounds"] == 2
+
+
+def test_an_earlier_run_that_trained_on_mnists_test_files_says_so():
+    fedml_configs.leaf()
+    folder = run(stock_config("run_dir=out"))
+    assert not folder.identity().cautions()
+    stored = json.loads(Path("out/identity.json").read_text())
+    del stored["settings"]["defaults"]
+    Path("out/identity.json").write_text(json.dumps(stored))
+    assert invoke("report", "out").exit_code == 0
+    assert "on its test images" in Path("out/report/table.csv").read_text()
+    with pytest.raises(InputError, match="on its test images"):
+        run(load_config("out", ["comm_round=2", "run_dir=out"]), resume=True)
 
 
 def test_a_sweep_says_what_was_overruled(monkeypatch):
