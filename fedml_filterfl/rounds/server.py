@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from fedml_filterfl.attacks.adversary.coalition import Adversary
@@ -18,6 +19,7 @@ from fedml_filterfl.defenses.base import Decision, Defense, Round, Verdict, verd
 from fedml_filterfl.defenses.ideal import Ideal
 from fedml_filterfl.learning.evaluation import accuracy
 from fedml_filterfl.learning.privacy import privacy_facts
+from fedml_filterfl.learning.server_optimizer import ServerOptimizer
 from fedml_filterfl.learning.task import Task
 from fedml_filterfl.models.weights import renamed
 from fedml_filterfl.rounds.client import Assignment, Upload, Worker
@@ -47,6 +49,7 @@ class Server:
         self._defense, self._adversary = defense, adversary
         self._model = copy.deepcopy(task.model)
         self._layout = Layout.of(task.model)
+        self._optimizer = ServerOptimizer(settings, self._layout)
         self._planner = Worker(settings, task, defense)
         self._memories: dict[int, State] = {}
         self._seconds: dict[str, float] = defaultdict(float)
@@ -80,8 +83,7 @@ class Server:
             sent = self._defense.before_broadcast(self.weights, self.round, generator)
             self.weights = self._layout.conform(sent, self.weights)
         with self._step("train", "sampling") as generator:
-            order = torch.randperm(len(self._task.clients), generator=generator)
-            clients = sorted(order[: self._settings.client_num_per_round].tolist())
+            clients = self._sample(generator)
             coalition, adversary = {}, self._adversary
             clients = adversary.enlist(self.round, clients) if adversary else clients
             dropped = set(filter(self._drops_out, clients))
@@ -134,7 +136,8 @@ class Server:
             verdict = self._defend(sound, generator)
         self.decisions |= zip((u.client for u in sound), verdict.decisions, strict=True)
         self._recorder.keep_pictures(verdict.pictures)
-        return self._layout.conform(verdict.weights, self.weights, [u.weights for u in sound])
+        weights = self._layout.conform(verdict.weights, self.weights, [u.weights for u in sound])
+        return self._optimise(weights, verdict.decisions)
 
     def close_round(self, weights: Weights) -> None:
         """Adopt the new global model, test it if that is due, and record the round."""
@@ -160,6 +163,7 @@ class Server:
         self._model.load_state_dict(renamed(unnest("model", tensors), self.weights))
         self.weights = snapshot(self._model)
         self._defense.load_state_dict(unnest("defense", tensors))
+        self._optimizer.load_state_dict(unnest("optimizer", tensors))
         if self._adversary:
             self._adversary.load_state_dict(unnest("attack", tensors))
         self._memories = {c: unnest(f"client/{c}", tensors) for c in facts["remembering"]}
@@ -206,12 +210,19 @@ class Server:
         attack = self._adversary.cautions_on_uploads() if self._adversary else []
         return self._about or describe(self._task, [*self._task.cautions, *attack])
 
+    def _sample(self, generator: torch.Generator) -> list[int]:
+        total, count = len(self._task.clients), self._settings.client_num_per_round
+        if self._settings.client_sampling == "fedml":
+            return sorted(np.random.RandomState(self.round - 1).permutation(total)[:count].tolist())
+        return sorted(torch.randperm(total, generator=generator)[:count].tolist())
+
     def _drops_out(self, client: int) -> bool:
         luck = seeds.chance(self._settings.random_seed, "dropout", self.round, client)
         return luck < self._settings.client_dropout
 
     def _state(self) -> Checkpoint:
         tensors = nest("model", self.weights) | nest("defense", self._defense.state_dict())
+        tensors |= nest("optimizer", self._optimizer.state_dict())
         if self._adversary:
             tensors |= nest("attack", self._adversary.state_dict())
         for client, memory in self._memories.items():
@@ -240,9 +251,22 @@ class Server:
             return self._defense.aggregate_knowing(round, self._poisoned)
         return verdict_of(self._defense, round)
 
+    def _optimise(self, aggregate: Weights, decisions: Sequence[Decision]) -> Weights:
+        """Take FedOpt's step. A model in which no upload has a part is no step, and stands."""
+        if self._settings.federated_optimizer != "FedOpt":
+            return aggregate
+        aggregate = to_device(aggregate, self._task.device)
+        if not all(decision.excluded or decision.weight == 0 for decision in decisions):
+            return self._optimizer.step(self.weights, aggregate)
+        if not self._layout.flatten(aggregate).equal(self._layout.flatten(self.weights)):
+            self._optimizer.load_state_dict({})  # the defense has restarted training
+        return aggregate
+
     def _test_is_due(self) -> bool:
         wanted = self._adversary is not None and self._adversary.wants_evaluation(self.round)
-        return wanted or self.round % self._settings.frequency_of_the_test == 0
+        every = self._settings.frequency_of_the_test
+        since = self.round - (self._settings.first_test or every)
+        return wanted or (since >= 0 and since % every == 0)
 
     def _evaluate(self) -> dict[str, float] | None:
         adversary = self._adversary

@@ -12,6 +12,7 @@ from fedml_filterfl.core.registry import DEFENSES
 from fedml_filterfl.settings import Settings, files
 from fedml_filterfl.settings.backend import PLACEMENT_KEYS
 from fedml_filterfl.settings.config import Config
+from fedml_filterfl.settings.optimizers import unread_keys
 
 REVISION = 1
 """Of what all runs share: partition, built-in models, local training, averaging and testing.
@@ -58,6 +59,7 @@ class Identity:
         # A key that is newer than a run counts as having had its default.
         newer = DEFAULTS.keys() - PLACEMENT_KEYS - {"data_cache_dir"}
         values = {key: DEFAULTS[key] for key in newer} | dict(self.settings)
+        del values["defaults"]  # what it stands for is in the other settings
         if not values.pop("enable_attack"):
             values = {key: value for key, value in values.items() if not key.startswith("attack_")}
             values["attack_type"] = "none"
@@ -69,6 +71,8 @@ class Identity:
             values["ldp_clients"] = "all"  # everyone is honest
         if values["partition_method"] == "homo":
             del values["partition_alpha"], values["partition_top_up"]
+        for key in unread_keys(values["federated_optimizer"], values["server_optimizer"]):
+            del values[key]
         values |= {"identity": "unrecorded"} if self.contents is None else self.contents
         values |= self.revisions
         return {key: _text(values[key]) for key in sorted(values) if values[key] not in (None, [])}
@@ -102,14 +106,25 @@ class Identity:
         }
         return replace(now, revisions={k: "+".join(dict.fromkeys(r)) for k, r in spans.items()})
 
+    def faults(self) -> list[str]:
+        """Say why the run's results cannot be used, if the release that began it was at fault."""
+        # The key `defaults` came with the fix.
+        if self.settings.get("dataset") != "fedml:mnist" or "defaults" in self.settings:
+            return []
+        return [
+            "The release that began this run trained fedml:mnist on its test images, so the "
+            "results are not valid. Run it anew."
+        ]
+
     def cautions(self) -> list[str]:
-        """Say what is unknown or mixed."""
+        """Say what is wrong, unknown or mixed."""
         if self.contents is None:
             return [
+                *self.faults(),
                 "A release before 0.5 began this run and recorded no identity, so the data, files "
-                "and code that it read are unknown. It is averaged only with others like it."
+                "and code that it read are unknown. It is averaged only with others like it.",
             ]
-        return [
+        return self.faults() + [
             f"It was resumed after a change that alters results: {key} is {spanned}."
             for key, spanned in self.revisions.items()
             if "+" in spanned

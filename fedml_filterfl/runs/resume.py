@@ -64,6 +64,8 @@ def as_begun(config: Config, folder: RunFolder) -> Config:
 
 def check_resumable(config: Config, identity: Identity, folder: RunFolder) -> None:
     """Refuse a run that is not the folder's own, but for more rounds and for where it runs."""
+    if faults := folder.identity().faults():
+        raise InputError(f"cannot resume {folder.path}. {' '.join(faults)}")
     if changes := changes_from(folder, config, identity):
         advice = (
             "Only a higher comm_round, the backend, the devices and the files' places may differ."
@@ -73,6 +75,8 @@ def check_resumable(config: Config, identity: Identity, folder: RunFolder) -> No
                 "A single shot falls in a run's last tenth, so the longer run would shoot later. "
                 "To keep the shot where it was, set attack_start_round to that round."
             )
+        if config.settings.defaults == "fedml" and folder.settings().get("defaults") != "fedml":
+            advice = "It began with our defaults, not FedML's: add defaults=filterfl."
         raise InputError(f"cannot resume {folder.path}: {'; '.join(changes)}. {advice}")
 
 
