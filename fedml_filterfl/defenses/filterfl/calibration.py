@@ -13,7 +13,7 @@ from fedml_filterfl.defenses.filterfl.history import History
 from fedml_filterfl.defenses.filterfl.novelty import novelty
 from fedml_filterfl.defenses.filterfl.settings import FilterSettings
 
-SIGNALS = ("novelty", "unlearning", "response")
+SIGNALS = ("novelty", "unlearning")
 
 
 @dataclass(frozen=True)
@@ -38,39 +38,40 @@ def score(settings: FilterSettings, history: History, widths: Sequence[int]) -> 
     """Score every upload of ``history``.
 
     Attackers hide each other's novelty, so an upload's first references are those least like it.
-    The second are those that then score lowest.
+    Its next ones are those that then score lowest. Its witnesses are those most like it.
     """
-    others = (history.clients[:, None] != history.clients) & ~history.common
-    sharing = _sharing(history, settings.noise)
+    strangers = history.clients[:, None] != history.clients
+    eligible = history.multiples <= math.sqrt(settings.majority_ratio)
+    others, sharing = strangers & eligible, _sharing(history, settings.noise)
+    witnesses = _mean(history.moments, (sharing.relu() + 1e-6) * strangers)
 
-    def against(references: Tensor) -> Scores:
-        means = F.normalize(references.float(), p=1, dim=1) @ history.moments
-        views = novelty(history.moments, means, widths, settings.ridge)
-        return _calibrate(settings, history, views, sharing)
+    def against(suspicion: Tensor) -> Scores:
+        references = _mean(history.moments, _lowest(suspicion, others, settings.trusted).float())
+        views = novelty(history.moments, references, witnesses, widths, settings.ridge)
+        evidence = torch.cat([views.flatten(0, 1), history.unlearning[None]])
+        return _calibrate(settings, history, evidence, eligible, sharing)
 
-    first = against(_lowest(_likeness(history), others, settings.trusted))
-    return against(_lowest(first.total.expand_as(others), others, settings.trusted))
+    scores = against(_likeness(history))
+    for _ in range(2):
+        scores = against(scores.total.expand_as(others))
+    return scores
 
 
 def _calibrate(
-    settings: FilterSettings, history: History, views: Tensor, sharing: Tensor
+    settings: FilterSettings, history: History, evidence: Tensor, eligible: Tensor, sharing: Tensor
 ) -> Scores:
     """Standardise the evidence by the honest uploads, which a forward search finds."""
-    evidence = torch.cat([views, history.unlearning[None], history.responses[None]])
-    evidence = evidence - _levels(evidence, history, settings.trusted / 2)
-    eligible = ~history.common
+    evidence = evidence - _levels(evidence, history.rounds, eligible, settings.trusted / 2)
     # Bonferroni's bound: a round seldom loses an honest upload from the calibration.
     rate = settings.false_alarm_rate / int((history.rounds == history.rounds[-1]).sum())
 
     def by(honest: Tensor) -> Scores:
-        def join(rows: Tensor, least: float = 0) -> Tensor:
-            return _standard((settings.sharpness * rows).logsumexp(0), honest, least)
-
-        novel = join(_standard(evidence[:-2], honest, settings.least_spread), settings.least_spread)
-        signals = torch.cat([novel[None], _standard(evidence[-2:], honest)])
+        views = settings.sharpness * _standard(evidence[:-1], honest, settings.least_spread)
+        novel = _standard(views.logsumexp(0), honest, settings.least_spread)
+        signals = torch.stack([novel, _standard(evidence[-1], honest)])
         most = _limit(honest, rate)
         signals = _standard(signals + signals.clamp(-most, most) @ sharing.T, honest)
-        return Scores(join(signals), signals, honest)
+        return Scores(_standard(signals.amax(0), honest), signals, honest)
 
     scores = by(eligible)
     for _ in range(2):
@@ -83,15 +84,19 @@ def _calibrate(
     return scores
 
 
-def _levels(evidence: Tensor, history: History, share: float) -> Tensor:
+def _levels(evidence: Tensor, rounds: Tensor, eligible: Tensor, share: float) -> Tensor:
     """Return what is usual in each upload's round, as the evidence drifts with training."""
-    usable = evidence.where(~history.common, torch.nan)
-    levels = usable.nanquantile(share, 1, keepdim=True).nan_to_num(0).repeat(1, len(history))
-    for round in history.rounds.unique():
-        members = history.rounds == round
-        if (members & ~history.common).sum() > 2:
+    usable = evidence.where(eligible, torch.nan)
+    levels = usable.nanquantile(share, 1, keepdim=True).nan_to_num(0).repeat(1, len(rounds))
+    for round in rounds.unique():
+        members = rounds == round
+        if (members & eligible).sum() > 2:
             levels[:, members] = usable[:, members].nanquantile(share, 1, keepdim=True)
     return levels
+
+
+def _mean(rows: Tensor, weights: Tensor) -> Tensor:
+    return F.normalize(weights, p=1, dim=1) @ rows
 
 
 def _sharing(history: History, noise: float) -> Tensor:

@@ -28,6 +28,8 @@ from fedml_filterfl.defenses.filterfl.settings import FilterSettings
 from fedml_filterfl.defenses.filterfl.sketch import Sketcher
 from fedml_filterfl.defenses.filterfl.trigger_filtering import Recovery, recover
 
+ON_TRIAL = "counts little: every upload of the first round answers one trigger"
+
 
 @register_defense("filterfl")
 class FilterFL(Defense):
@@ -76,19 +78,28 @@ class FilterFL(Defense):
         """Extract knowledge, filter triggers from it, and exclude the uploads that stand out."""
         found = recover(self.settings, self.setup, round.previous, round.uploads, round.generator)
         self.evidence, self._origin = found.triggers, self._origin.judging(round.number)
-        decisions = self._judge(round, found)
+        first = not self._seed
+        if first:  # attackers should not know what a sketch leaves out
+            self._use_seed(seeds.draw_seed(round.generator))
+        responses = Responses(self.settings, found, round.generator)
+        decisions = self._judge(round, found, responses)
+        accepted = torch.tensor([not decision.excluded for decision in decisions])
+        # Averaged with few others, one missed upload would plant its backdoor.
+        step = float(round.portions()[accepted].sum()) / self.settings.trusted
+        if first and self._common is None and responses.unanimous():
+            self._history, step = None, min(step, 1) / len(decisions)
+            decisions = [replace(d, reason=d.reason or ON_TRIAL) for d in decisions]
         self._show(found, decisions)
         pictures = {"Generated samples": (found.samples, torch.arange(self.setup.classes))}
         if shown := self._shown:
             pictures["Recovered triggers"] = (picture(shown["triggers"]), shown["classes"])
-        return Verdict(round.average(decisions), decisions, pictures)
+        short = (step * round.portions(accepted)).tolist()
+        weights = round.blend(short) if step < 1 else round.average(decisions)
+        return Verdict(weights, decisions, pictures)
 
     @torch.no_grad()
-    def _judge(self, round: Round, found: Recovery) -> list[Decision]:
+    def _judge(self, round: Round, found: Recovery, responses: Responses) -> list[Decision]:
         settings = self.settings
-        if self._history is None:  # attackers should not know what a sketch leaves out
-            self._use_seed(seeds.draw_seed(round.generator))
-        responses = Responses(settings, found, round.generator)
         multiples, self._common = responses.common(self._common)
         sketches = [self._sketcher(round.previous, upload) for upload in round.uploads]
         moments, directions, unlearning = (
@@ -100,11 +111,11 @@ class FilterFL(Defense):
             moments,
             directions,
             unlearning,
-            responses.own().cpu(),
-            multiples.cpu() > settings.majority_ratio,
+            multiples.cpu(),
         )
         decisions = [Decision(None, True, reason="its outputs are not finite")] * len(new)
-        sound = (new.responses + new.directions.sum(1)).isfinite().nonzero()[:, 0]
+        outputs = torch.stack([upload.distance(found.old) for upload in found.uploads]).cpu()
+        sound = (outputs + new.directions.sum(1)).isfinite().nonzero()[:, 0]
         if not len(sound):
             return decisions
         self._history = new[sound].after(self._history, settings.history)

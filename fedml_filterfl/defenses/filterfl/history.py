@@ -16,9 +16,8 @@ class History:
     moments: Tensor
     directions: Tensor
     unlearning: Tensor
-    responses: Tensor
-    common: Tensor
-    """Whether it answered a common trigger. If so, it is never a reference."""
+    multiples: Tensor
+    """Its push on a common trigger, as a multiple of the floor; 0 where there was none."""
 
     def __len__(self) -> int:
         return len(self.rounds)

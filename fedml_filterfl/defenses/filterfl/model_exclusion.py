@@ -27,6 +27,6 @@ def exclude(
         ranked = sorted(zip(signals, SIGNALS, strict=True), reverse=True)
         return Decision(total, True, reason="; ".join(f"{name} {z:.1f}" for z, name in ranked))
 
-    columns = scores.normal(), scores.signals.T, history.common
+    columns = scores.normal(), scores.signals.T, history.multiples > settings.majority_ratio
     rows = zip(*(column[-count:].tolist() for column in columns), strict=True)
     return [decide(*row) for row in rows]

@@ -10,20 +10,31 @@ import torch
 from torch import Tensor
 
 
-def novelty(moments: Tensor, references: Tensor, widths: Sequence[int], ridge: float) -> Tensor:
-    """Return the log of the top generalised eigenvalue of each view, shaped (views, uploads).
+def novelty(
+    moments: Tensor, references: Tensor, witnesses: Tensor, widths: Sequence[int], ridge: float
+) -> Tensor:
+    """Return the log of an update's energy over its references', shaped (2, views, uploads).
 
-    Each row of ``moments`` is compared with the same row of ``references``. The eigenvalues'
-    8-norm stands in for the largest, as it takes only products of matrices.
+    The first is along the input on which it exceeds them most: the top generalised eigenvalue.
+    The second is along the input on which its witnesses do, which chance cannot raise. Each row of
+    ``moments`` goes with the same row of the others. Powers of matrices stand in for eigenvectors.
     """
     sizes, logs = [width**2 for width in widths], []
-    for width, own, others in zip(
-        widths, moments.split(sizes, 1), references.split(sizes, 1), strict=True
-    ):
-        floor = ridge / width * torch.eye(width, device=own.device)
-        own, others = own.unflatten(1, (width, width)), others.unflatten(1, (width, width))
-        ratio = torch.linalg.solve(others + floor, own + floor)
-        trace = ratio.diagonal(dim1=1, dim2=2).sum(1)
-        fourth = torch.linalg.matrix_power(ratio / trace[:, None, None], 4)
-        logs.append(trace.log() + (fourth * fourth.mT).sum((1, 2)).log() / 8)
-    return torch.stack(logs)
+    parts = (rows.split(sizes, 1) for rows in (moments, references, witnesses))
+    for width, *view in zip(widths, *parts, strict=True):
+        floor = ridge / width * torch.eye(width, device=moments.device)
+        own, usual, similar = (rows.unflatten(1, (width, width)) + floor for rows in view)
+        inverse = torch.linalg.inv(usual)
+        ratio = inverse @ own
+        top, witnessed = _peak(ratio), _peak(inverse @ similar)
+        logs.append(torch.stack([(peak * ratio.mT).sum((1, 2)) for peak in (top, witnessed)]).log())
+    return torch.stack(logs, 1)
+
+
+def _peak(ratios: Tensor) -> Tensor:
+    """Return matrices of unit trace in which the top eigenvectors outweigh the others."""
+    return _unit_trace(torch.linalg.matrix_power(_unit_trace(ratios), 4))
+
+
+def _unit_trace(matrices: Tensor) -> Tensor:
+    return matrices / matrices.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]

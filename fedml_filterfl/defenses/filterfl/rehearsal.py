@@ -39,5 +39,7 @@ class Rehearsal:
         local, honest = self._local, self._honest
         own = self._sketcher(local.received, {**trainable(local.model)})
         both = torch.stack([own.moments, honest.moments])
-        views = novelty(both, honest.moments.expand_as(both), self._sketcher.widths, self._ridge)
-        return (views[:, 0] - views[:, 1]).mean(), (own.unlearning - honest.unlearning).relu()
+        witnesses = own.moments.detach().expand_as(both)  # its accomplices will resemble it
+        references, widths = honest.moments.expand_as(both), self._sketcher.widths
+        views = novelty(both, references, witnesses, widths, self._ridge)
+        return (views[..., 0] - views[..., 1]).mean(), (own.unlearning - honest.unlearning).relu()

@@ -1,4 +1,4 @@
-"""What the recovered triggers say of the uploads: each one's response, and any common trigger."""
+"""What the recovered triggers say of the uploads: whether a majority has learned one."""
 
 from dataclasses import dataclass, replace
 
@@ -23,7 +23,7 @@ class CommonTrigger:
 
 
 class Responses:
-    """A round's triggers, each tried on its own upload and on a random panel of uploads."""
+    """A round's triggers, each tried on a random panel of uploads."""
 
     def __init__(
         self, settings: FilterSettings, found: Recovery, generator: torch.Generator
@@ -32,26 +32,13 @@ class Responses:
         old, uploads, triggers = found.old, found.uploads, found.triggers
         sizes = torch.stack([upload.distance(old) for upload in uploads])
         self._sizes = sizes.where((sizes > 0) & sizes.isfinite(), torch.nan)
-        self._panel = sorted(
-            torch.randperm(len(uploads), generator=generator)[: settings.samples].tolist()
-        )
-        responses = mean_responses([old, *(uploads[place] for place in self._panel)], triggers)
-        self._known = responses[0]
-        self._on_panel = (responses[1:] - self._known) / self._sizes[self._panel, None, None]
+        panel = torch.randperm(len(uploads), generator=generator)[: settings.samples].tolist()
+        responses = mean_responses([old, *(uploads[place] for place in panel)], triggers)
+        self._on_panel = (responses[1:] - responses[0]) / self._sizes[panel, None, None]
 
-    def own(self) -> Tensor:
-        """Return log(1 + each upload's push on its own trigger, over what the others do)."""
-        found, typical = self._found, self._sizes.nanmedian()
-        pairs = zip(found.uploads, found.triggers, strict=True)
-        own = torch.cat([upload(trigger[None]).mean(1) for upload, trigger in pairs]) - self._known
-        others = self._on_panel.norm(dim=2)
-        others[range(len(self._panel)), self._panel] = torch.nan
-        unit = (
-            others.nanquantile(1 - self._settings.trusted, dim=0) * (typical * self._sizes).sqrt()
-        )
-        # Honest clients strengthen what the old model takes as a sign of the class.
-        unit = unit.nan_to_num(torch.inf) + _pushes(self._known, found.classes).clamp(min=0)
-        return (_pushes(own, found.classes).clamp(min=0) / unit.clamp(min=1e-12)).log1p()
+    def unanimous(self) -> bool:
+        """Tell whether the whole panel answers one trigger with its class, more than any other."""
+        return bool((self._on_panel.argmax(2) == self._found.classes).all(0).any())
 
     def common(self, last: CommonTrigger | None) -> tuple[Tensor, CommonTrigger | None]:
         """Return each upload's push on a common trigger, as a multiple of the floor, and which.

@@ -40,9 +40,9 @@ class FilterSettings(Options):
     ridge: float = Field(1e-3, ge=1e-5)
     """Added to the reference for novelty, as a share of its mean eigenvalue."""
     trusted: float = Field(0.6, gt=0, lt=1)
-    """The share of the uploads that is taken to be honest."""
+    """The share of the uploads taken to be honest. With fewer accepted, the step is shorter."""
     sharpness: PositiveFloat = 0.5
-    """Evidence is joined by a soft maximum: near 0 its mean, and when large its maximum."""
+    """The layers are joined by a soft maximum: near 0 their mean, and when large their maximum."""
     least_spread: NonNegativeFloat = 0.2
     """Novelty is taken to vary by at least this, however alike the honest uploads are."""
     noise: float = Field(0.3, ge=1e-3)
