@@ -20,18 +20,18 @@ ROWS = ("generated sample", "true trigger", "recovered trigger")
 
 
 def column(folder: Path) -> list[tuple[torch.Tensor, str]]:
-    """Return a run's pictures with their titles. The recovered trigger is the best remembered."""
+    """Return a run's pictures with their titles. The recovered trigger is the best that it kept."""
     experiment = Experiment.load(load_config(folder))
     settings, adversary = experiment.config.settings, experiment.adversary
     state, _ = unpack((folder / "checkpoint.safetensors").read_bytes())
     adversary.load_state_dict(unnest("attack", state))
     plain = experiment.task.model.pixel_mean.expand(1, *experiment.task.shape).clone()
-    kept, best = unnest("defense", state), int(state["defense/priority"].argmax())
+    kept = unnest("defense/shown", state)
     sample = load_file(folder / "pictures.safetensors")["Generated samples/images"][0]
     return [
         (sample, f"{settings.dataset}, {settings.attack_type}"),
         (picture(adversary.trigger.stamp(plain) - plain)[0], f"class {settings.attack_target[0]}"),
-        (picture(kept["triggers"])[best], f"class {int(kept['classes'][best])}"),
+        (picture(kept["triggers"])[0], f"class {int(kept['classes'][0])}"),
     ]
 
 

@@ -32,7 +32,7 @@ class Adaptive(TrainingRule):
 
     class Settings(Options):
         aim: Annotated[Literal["evade", "creep", "frame"], AnyCase] = "evade"
-        """`evade` trains against all three signals, `creep` plants it in small steps, and
+        """`evade` trains against all its evidence, `creep` plants it in small steps, and
         `frame` tries to get honest clients rejected."""
         weight: NonNegativeFloat = 0.3
         """For `evade`, the weight of the new response to the true and the recovered triggers."""

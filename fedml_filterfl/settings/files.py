@@ -23,7 +23,7 @@ EARLIER_DEFAULTS: dict[str, Any] = {"partition_top_up": "any_class"}
 RETIRED_KEYS = frozenset(
     f"filterfl_{name}"
     for name in (
-        *("damp_blocs", "least_share", "memory", "mirror", "quantile"),
+        *("damp_blocs", "grid", "least_share", "memory", "mirror", "quantile"),
         *("sharpen_classes", "strikes", "take_back", "threshold"),
     )
 )

@@ -20,18 +20,22 @@ SIGNALS = ("novelty", "unlearning")
 class Scores:
     """In standard deviations of the honest uploads."""
 
-    total: Tensor
     signals: Tensor
     """Shaped (``SIGNALS``, uploads)."""
     honest: Tensor
     """Marks the uploads that have calibrated them."""
 
+    @property
+    def total(self) -> Tensor:
+        """Each upload's highest signal."""
+        return self.signals.amax(0)
+
     def normal(self) -> Tensor:
         """Return ``total`` on the normal scale, allowing for how few uploads have calibrated it."""
         count = max(2, int(self.honest.sum()))
-        deviations = self.total.double().numpy() / math.sqrt(1 + 1 / count)
-        tails = special.stdtr(count - 1, -abs(deviations)).clip(min=1e-300)
-        return torch.from_numpy(-special.ndtri(tails)).copysign(self.total)
+        tails = special.stdtr(count - 1, -self.total.double().numpy() / math.sqrt(1 + 1 / count))
+        either = tails * (2 - tails)  # Šidák's correction for the two signals
+        return torch.from_numpy(-special.ndtri(either.clip(1e-300, 1 - 1e-15)))
 
 
 def score(settings: FilterSettings, history: History, widths: Sequence[int]) -> Scores:
@@ -68,10 +72,10 @@ def _calibrate(
     def by(honest: Tensor) -> Scores:
         views = settings.sharpness * _standard(evidence[:-1], honest, settings.least_spread)
         novel = _standard(views.logsumexp(0), honest, settings.least_spread)
-        signals = torch.stack([novel, _standard(evidence[-1], honest)])
+        signals = torch.stack([novel, _standard(evidence[-1], honest, settings.least_unlearning)])
         most = _limit(honest, rate)
-        signals = _standard(signals + signals.clamp(-most, most) @ sharing.T, honest)
-        return Scores(_standard(signals.amax(0), honest), signals, honest)
+        signals = _standard(signals + signals.clamp(-most, most) @ sharing.T, honest, 1)
+        return Scores(signals, honest)
 
     scores = by(eligible)
     for _ in range(2):

@@ -33,7 +33,6 @@ def generate(
     rate: float,
     images_per_class: int = 1,
     fresh_noise: bool = False,
-    grid: int | None = None,
 ) -> Tensor:
     """Train a new generator to lower ``loss``; return its image, in [−1, 1], for each class.
 
@@ -45,10 +44,9 @@ def generate(
         rate: Adam's learning rate.
         images_per_class: how many images ``loss`` builds from one output.
         fresh_noise: draw new noise for every step, in place of one fixed draw.
-        grid: draw only so many points a side and interpolate, which gives smooth images.
     """
     initial = torch.Generator().manual_seed(seeds.draw_seed(generator))
-    network = _generator_network(setup, grid, initial).to(setup.device)
+    network = _generator_network(setup, initial).to(setup.device)
     optimizer = torch.optim.Adam(network.parameters(), rate, betas=(0.5, 0.999), fused=True)
     labels = torch.arange(setup.classes, device=setup.device)
     chunk = classes_per_pass(setup, images_per_class)
@@ -80,7 +78,7 @@ def gradient(function: Callable[..., Tensor], at: Tensor) -> Tensor:
     return torch.autograd.grad(function(at).sum(), at)[0].nan_to_num_(0, 0, 0)
 
 
-def _generator_network(setup: Setup, grid: int | None, generator: torch.Generator) -> nn.Module:
+def _generator_network(setup: Setup, generator: torch.Generator) -> nn.Module:
     def linear(inputs: int, outputs: int) -> nn.Module:
         """Initialise as PyTorch does, but without its global generator."""
         layer = nn.utils.skip_init(nn.Linear, inputs, outputs)
@@ -88,7 +86,7 @@ def _generator_network(setup: Setup, grid: int | None, generator: torch.Generato
             nn.init.uniform_(parameter, -(inputs**-0.5), inputs**-0.5, generator)
         return layer
 
-    channels, height, width = (setup.shape[0], grid, grid) if grid else setup.shape
+    channels, height, width = setup.shape
     return nn.Sequential(
         linear(NOISE_SIZE + setup.classes, 256),
         nn.LeakyReLU(0.2),
@@ -98,5 +96,4 @@ def _generator_network(setup: Setup, grid: int | None, generator: torch.Generato
         linear(512, channels * height * width),
         nn.Tanh(),
         nn.Unflatten(1, (channels, height, width)),
-        nn.Upsample(setup.shape[1:], mode="bilinear") if grid else nn.Identity(),
     )

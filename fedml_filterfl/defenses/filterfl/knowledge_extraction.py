@@ -45,6 +45,5 @@ def extract_knowledge(
         generator,
         steps=settings.e1,
         rate=settings.generator_rate,
-        grid=settings.grid,
     )
     return pixels(outputs).clamp(0, 1)

@@ -28,7 +28,7 @@ class Outcome:
     """A filtered round. The lists follow the order of the uploads."""
 
     weights: Weights
-    """The next global model: the mean of the accepted uploads."""
+    """The next global model: the accepted uploads' mean, or a shorter step towards it."""
     decisions: list[Decision]
     triggers: list[Tensor | None]
     """The trigger fitted to each upload, as a change to pixels; None for a malformed upload."""

@@ -19,10 +19,8 @@ class FilterSettings(Options):
     """γ₁ of the paper's Equation 2."""
     generator_rate: PositiveFloat = 3e-3
     """Adam's learning rate for both generators."""
-    grid: int = Field(6, ge=0, le=64)
-    """CGAN-1 draws so many points a side, which keeps its samples smooth. 0: every pixel."""
     contrast: PositiveFloat = 2.0
-    """Its pixels reach so many standard deviations of the data from their mean."""
+    """CGAN-1's pixels reach so many standard deviations of the data from their mean."""
     samples: PositiveInt = 10
     """Most samples that a trigger is tried on, classes searched, and uploads compared with."""
     radius: PositiveFloat = 3.0
@@ -45,6 +43,8 @@ class FilterSettings(Options):
     """The layers are joined by a soft maximum: near 0 their mean, and when large their maximum."""
     least_spread: NonNegativeFloat = 0.2
     """Novelty is taken to vary by at least this, however alike the honest uploads are."""
+    least_unlearning: NonNegativeFloat = 0.07
+    """The same for unlearning."""
     noise: float = Field(0.3, ge=1e-3)
     """Ridge of the regression through which similar uploads share evidence."""
     majority_ratio: float = Field(6.0, gt=1)

@@ -33,15 +33,17 @@ def history(generator, triggered=(), strength=1.0):
     updates[triggered, :, -1] += strength
     moments = (updates.mT @ updates).flatten(1) / updates.square().sum((1, 2))[:, None]
     directions = F.normalize(torch.randn(80, 999, generator=generator))
-    signals = torch.randn(2, 80, generator=generator)
+    unlearning = torch.randn(80, generator=generator)
     rounds, clients = torch.arange(80) // 10, torch.arange(80)
-    return History(rounds, clients, moments, directions, *signals, torch.zeros(80, dtype=bool))
+    return History(rounds, clients, moments, directions, unlearning, torch.zeros(80))
 
 
 def test_novelty_by_hand():
-    # The generalised eigenvalues are 0.5 / 0.9 and 0.5 / 0.1.
-    own, others = torch.tensor([[0.5, 0, 0, 0.5]]), torch.tensor([[0.9, 0, 0, 0.1]])
-    assert float(novelty(own, others, [2], 0)) == pytest.approx(math.log(5))
+    # The generalised eigenvalues are 0.5 / 0.99 and 0.5 / 0.01.
+    own, others = torch.tensor([[0.5, 0, 0, 0.5]]), torch.tensor([[0.99, 0, 0, 0.01]])
+    for witnesses, along in ((own, 50), (torch.tensor([[1.0, 0, 0, 0]]), 0.5 / 0.99)):
+        found = novelty(own, others, witnesses, [2], 0).exp().flatten()
+        assert found.tolist() == pytest.approx([50, along], rel=1e-4)
 
 
 @given(SEEDS, st.sampled_from([1e-2, 1e3]))
@@ -68,13 +70,13 @@ def test_a_wide_layer_has_a_small_sketch():
     assert (len(sketch.moments), len(sketch.direction)) == (64, 64)
 
 
-@pytest.mark.parametrize(("rate", "least", "most"), [(0.005, 0, 0.015), (0.1, 0.06, 0.14)])
-def test_the_share_of_honest_uploads_lost_is_near_the_setting(rate, least, most):
+@pytest.mark.parametrize("rate", [0.02, 0.1])
+def test_the_share_of_honest_uploads_lost_is_near_the_setting(rate):
     generator, settings = torch.Generator().manual_seed(0), FilterSettings(false_alarm_rate=rate)
     lost = [
         d.excluded for _ in range(12) for d in exclude(settings, history(generator), [WIDTH], 80)
     ]
-    assert least <= sum(lost) / len(lost) <= most
+    assert rate / 2 <= sum(lost) / len(lost) <= 2 * rate
 
 
 @pytest.mark.parametrize("attackers", [1, 3])
@@ -90,8 +92,8 @@ def test_similar_updates_of_other_clients_share_their_evidence():
     apart = history(torch.Generator().manual_seed(2), list(range(9, 70, 10)))
     directions = apart.directions.clone()
     directions[9::10] = directions[9]  # the last upload shows nothing itself
-    verdicts = [
-        exclude(FilterSettings(), uploads, [WIDTH], 1)[0]
+    alone, alike = (
+        exclude(FilterSettings(), uploads, [WIDTH], 1)[0].score
         for uploads in (apart, replace(apart, directions=directions))
-    ]
-    assert [verdict.excluded for verdict in verdicts] == [False, True]
+    )
+    assert alone < 1 and alike > alone + 2

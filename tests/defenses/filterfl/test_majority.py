@@ -40,14 +40,25 @@ def digits():
 
 
 def test_eight_attackers_of_ten_are_caught_and_then_ten_of_ten(digits):
-    _, honest, poisoned, judge = digits
+    previous, honest, poisoned, judge = digits
     verdict, state = judge(honest[:2] + poisoned[2:])
     assert [decision.excluded for decision in verdict.decisions] == [False] * 2 + [True] * 8
-    torch.testing.assert_close(verdict.weights, weighted_mean(honest[:2], [1, 1]))
+    torch.testing.assert_close(verdict.weights, weighted_mean([previous, *honest[:2]], [4, 1, 1]))
     assert {decision.suspect for decision in verdict.decisions[2:]} == {3}
 
     verdict, _ = judge(poisoned, state, 2, range(10, 20))  # ten strangers, and none is honest
     assert sum(decision.excluded for decision in verdict.decisions) >= 9
+
+
+def test_a_first_round_of_attackers_alone_counts_little_and_is_no_reference(digits):
+    _, honest, poisoned, judge = digits
+    verdict, state = judge(poisoned)
+    assert sum(decision.weight for decision in verdict.decisions) < 0.11
+    assert all(decision.reason for decision in verdict.decisions)
+
+    verdict, _ = judge(honest, state, 2)
+    assert sum(decision.weight for decision in verdict.decisions) == pytest.approx(1)
+    assert not any(decision.excluded for decision in verdict.decisions)
 
 
 @pytest.mark.parametrize("boost", [0, 1e-3, 5])
