@@ -1,4 +1,4 @@
-# Both FilterFL variants on MNIST for 50 rounds, with and without BadNets, on three seeds and targets.
+# The FilterFL variants on MNIST for 50 rounds, with and without BadNets, on three seeds and targets.
 base: mnist
 settings: {comm_round: 50}
 grid:
@@ -7,6 +7,7 @@ grid:
     - ideal
     - filterfl
     - {defense_type: filterfl_paper, filterfl_paper_rho: 0.3}
+    - filterfl_released
     - {defense_type: none, attack_type: none}
     - {defense_type: filterfl, attack_type: none}
   random_seed:

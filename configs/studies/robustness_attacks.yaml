@@ -11,6 +11,9 @@ grid:
   attack_type:
     - {attack_type: blended, comm_round: 38}
     - {attack_type: reflect, comm_round: 28}
+    - {attack_type: sig, comm_round: 30}
+    - {attack_type: wanet, comm_round: 30}
+    - {attack_type: colour_filter, colour_filter_on_grey: true, comm_round: 30}
     - {attack_type: clean_label, comm_round: 30}
     - {attack_type: dba, comm_round: 30}
     - {attack_type: neurotoxin, comm_round: 30}

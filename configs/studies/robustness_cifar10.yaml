@@ -27,4 +27,17 @@ grid:
   attacker:
     - {attack_epochs: 6, attack_learning_rate: 0.005}  # the paper's
     - {attack_epochs: 2, attack_learning_rate: 0.01}  # quiet: the honest epochs and rate
-  attack_type: [badnets, blended, dba, neurotoxin, a3fl, {attack_type: badnets, partition_alpha: 0.1}]
+  attack_type:
+    - badnets
+    - blended
+    - {attack_type: blended, random_seed: 1, attack_target: 0}
+    - {attack_type: blended, random_seed: 2, attack_target: 3}
+    - reflect
+    - sig
+    - wanet
+    - colour_filter
+    - dba
+    - neurotoxin
+    - a3fl
+    - {attack_type: badnets, partition_alpha: 0.1}
+    - {attack_type: badnets, attack_poison_rate: 0, feature_skew: 0.3, epochs: [1, 5]}  # no backdoor

@@ -41,7 +41,7 @@ def test_its_checkpoints_resume(sweep, seed, played, rounds):
 
 def test_its_sweep_goes_on(sweep):
     listing = invoke("sweep", "study.yaml", "--out", sweep, "--dry-run").stdout.splitlines()
-    assert [line.split()[0] for line in listing[:-1]] == ["finished"] * 3 + ["started"]
+    assert [line.split()[0] for line in listing[:-1]] == ["finished"] * 2 + ["new"] * 2
     result = command("filterfl", "sweep", "study.yaml", "--out", sweep, "random_seed=[0,1,2]")
     assert "4 of them are from a release before 0.5" in result.stderr
     assert invoke("report", sweep).exit_code == 0

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from scipy import special
@@ -13,7 +14,29 @@ from fedml_filterfl.defenses.filterfl.history import History
 from fedml_filterfl.defenses.filterfl.novelty import novelty
 from fedml_filterfl.defenses.filterfl.settings import FilterSettings
 
-SIGNALS = ("novelty", "unlearning")
+SIGNALS = ("novelty", "unlearning", "length")
+
+
+@dataclass(frozen=True)
+class Chance:
+    """Student's t: how a further honest upload scores, given how few have set the scale."""
+
+    freedom: float
+    scale: float
+
+    @classmethod
+    def of(cls, honest: Tensor, prior: float) -> Self:
+        """The least spreads count as ``prior`` more uploads."""
+        count = max(2, int(honest.sum()))
+        return cls(count - 1 + prior, math.sqrt(1 + 1 / count))
+
+    def beyond(self, scores: Tensor) -> Tensor:
+        """Return the share of honest uploads that pass each score."""
+        return torch.from_numpy(special.stdtr(self.freedom, -scores.double().numpy() / self.scale))
+
+    def limit(self, share: float) -> float:
+        """Return the score that a ``share`` of honest uploads pass."""
+        return -float(special.stdtrit(self.freedom, share)) * self.scale
 
 
 @dataclass(frozen=True)
@@ -24,6 +47,7 @@ class Scores:
     """Shaped (``SIGNALS``, uploads)."""
     honest: Tensor
     """Marks the uploads that have calibrated them."""
+    chance: Chance
 
     @property
     def total(self) -> Tensor:
@@ -31,11 +55,9 @@ class Scores:
         return self.signals.amax(0)
 
     def normal(self) -> Tensor:
-        """Return ``total`` on the normal scale, allowing for how few uploads have calibrated it."""
-        count = max(2, int(self.honest.sum()))
-        tails = special.stdtr(count - 1, -self.total.double().numpy() / math.sqrt(1 + 1 / count))
-        either = tails * (2 - tails)  # Šidák's correction for the two signals
-        return torch.from_numpy(-special.ndtri(either.clip(1e-300, 1 - 1e-15)))
+        """Return ``total`` on the normal scale, by Šidák's correction for the several signals."""
+        tails = self.chance.beyond(self.total).clamp(1e-300, 1 - 1e-5)
+        return -torch.special.ndtri(-torch.expm1(len(SIGNALS) * torch.log1p(-tails)))
 
 
 def score(settings: FilterSettings, history: History, widths: Sequence[int]) -> Scores:
@@ -52,7 +74,7 @@ def score(settings: FilterSettings, history: History, widths: Sequence[int]) -> 
     def against(suspicion: Tensor) -> Scores:
         references = _mean(history.moments, _lowest(suspicion, others, settings.trusted).float())
         views = novelty(history.moments, references, witnesses, widths, settings.ridge)
-        evidence = torch.cat([views.flatten(0, 1), history.unlearning[None]])
+        evidence = torch.cat([views.flatten(0, 1), history.unlearning[None], history.lengths[None]])
         return _calibrate(settings, history, evidence, eligible, sharing)
 
     scores = against(_likeness(history))
@@ -70,18 +92,21 @@ def _calibrate(
     rate = settings.false_alarm_rate / int((history.rounds == history.rounds[-1]).sum())
 
     def by(honest: Tensor) -> Scores:
-        views = settings.sharpness * _standard(evidence[:-1], honest, settings.least_spread)
-        novel = _standard(views.logsumexp(0), honest, settings.least_spread)
-        signals = torch.stack([novel, _standard(evidence[-1], honest, settings.least_unlearning)])
-        most = _limit(honest, rate)
-        signals = _standard(signals + signals.clamp(-most, most) @ sharing.T, honest, 1)
-        return Scores(signals, honest)
+        views = _standard(evidence[:-2], honest, settings.least_spread)
+        rows = (settings.sharpness * views).logsumexp(0), *evidence[-2:]
+        floors = settings.least_spread, settings.least_unlearning, settings.least_length
+        signals = torch.stack([*map(_standard, rows, [honest] * len(SIGNALS), floors)])
+        chance = Chance.of(honest, settings.prior)
+        most = chance.limit(rate)
+        learned = signals[:2]  # a direction says nothing of length
+        signals[:2] = _standard(learned + learned.clamp(-most, most) @ sharing.T, honest, 1)
+        return Scores(signals, honest, chance)
 
     scores = by(eligible)
     for _ in range(2):
         scores = by(_lowest(scores.total, eligible, settings.trusted))
     for _ in range(len(history)):
-        grown = scores.honest | eligible & (scores.total < _limit(scores.honest, rate))
+        grown = scores.honest | eligible & (scores.total < scores.chance.limit(rate))
         if grown.equal(scores.honest):
             break
         scores = by(grown)
@@ -133,10 +158,3 @@ def _standard(values: Tensor, honest: Tensor, least: float = 0) -> Tensor:
         return torch.zeros_like(values)
     spread, mean = torch.std_mean(values[..., honest], -1, keepdim=True)
     return (values - mean) / spread.clamp(min=max(least, 1e-5))
-
-
-def _limit(honest: Tensor, rate: float) -> float:
-    """Return the score that a share ``rate`` of further honest uploads pass (Student's t)."""
-    if (count := int(honest.sum())) < 2:
-        return math.inf
-    return -float(special.stdtrit(count - 1, rate)) * math.sqrt(1 + 1 / count)

@@ -102,16 +102,11 @@ class FilterFL(Defense):
         settings = self.settings
         multiples, self._common = responses.common(self._common)
         sketches = [self._sketcher(round.previous, upload) for upload in round.uploads]
-        moments, directions, unlearning = (
-            torch.stack(f).cpu() for f in zip(*sketches, strict=True)
-        )
         new = History(
             torch.full([len(sketches)], round.number),
             torch.tensor(round.clients),
-            moments,
-            directions,
-            unlearning,
             multiples.cpu(),
+            *(torch.stack(field).cpu() for field in zip(*sketches, strict=True)),
         )
         decisions = [Decision(None, True, reason="its outputs are not finite")] * len(new)
         outputs = torch.stack([upload.distance(found.old) for upload in found.uploads]).cpu()

@@ -13,11 +13,13 @@ class History:
 
     rounds: Tensor
     clients: Tensor
-    moments: Tensor
-    directions: Tensor
-    unlearning: Tensor
     multiples: Tensor
     """Its push on a common trigger, as a multiple of the floor; 0 where there was none."""
+    moments: Tensor
+    """This and the rest are those of its ``Sketch``."""
+    directions: Tensor
+    unlearning: Tensor
+    lengths: Tensor
 
     def __len__(self) -> int:
         return len(self.rounds)

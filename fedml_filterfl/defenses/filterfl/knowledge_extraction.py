@@ -35,15 +35,11 @@ def extract_knowledge(
 ) -> Tensor:
     """Step 1: one sample for each class, from CGAN-1 and Equation 2."""
     loss = knowledge_objective(previous, mean_upload, settings.gamma1)
-
-    def pixels(outputs: Tensor) -> Tensor:
-        return denormalise(setup.model, settings.contrast * outputs)
-
     outputs = cgan.generate(
         setup,
-        lambda outputs, classes: loss(pixels(outputs), classes),
+        lambda outputs, classes: loss(denormalise(setup.model, outputs), classes),
         generator,
         steps=settings.e1,
         rate=settings.generator_rate,
     )
-    return pixels(outputs).clamp(0, 1)
+    return denormalise(setup.model, outputs).clamp(0, 1)

@@ -38,7 +38,8 @@ class Responses:
 
     def unanimous(self) -> bool:
         """Tell whether the whole panel answers one trigger with its class, more than any other."""
-        return bool((self._on_panel.argmax(2) == self._found.classes).all(0).any())
+        classes = self._found.classes
+        return bool(((self._on_panel.argmax(2) == classes).all(0) & self._named(classes)).any())
 
     def common(self, last: CommonTrigger | None) -> tuple[Tensor, CommonTrigger | None]:
         """Return each upload's push on a common trigger, as a multiple of the floor, and which.
@@ -67,7 +68,15 @@ class Responses:
         settings = self._settings
         low = responses.norm(dim=2).nanquantile(1 / settings.samples, 0, interpolation="lower")
         high = _pushes(responses, classes).nanquantile(settings.trusted, 0, interpolation="lower")
-        return high / low, low
+        return (high / low).where(self._named(classes), 0), low
+
+    def _named(self, classes: Tensor) -> Tensor:
+        """Mark the classes that the own triggers of the untrusted share name.
+
+        Honest clients also move together, as when they repair the model, but towards no one class.
+        """
+        naming = (self._found.classes[:, None] == classes).float().mean(0)
+        return naming >= 1 - self._settings.trusted
 
 
 def _pushes(responses: Tensor, classes: Tensor) -> Tensor:

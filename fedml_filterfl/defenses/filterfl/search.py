@@ -30,7 +30,7 @@ def sharpen(
     for step in range(steps):
         values = value(triggers.requires_grad_(), step)
         slope = torch.autograd.grad(values.sum(), triggers)[0].nan_to_num_(0, 0, 0)
-        length = settings.sharpen_length * settings.radius * (1 - step / steps)
+        length = settings.radius * (1 - step / steps)
         moved = triggers.detach() + length * slope / _norms(slope).clamp(min=1e-12)
         triggers = project(moved, settings.radius)
         if step:  # before that, the values are those of triggers fitted to the mean upload

@@ -19,8 +19,6 @@ class FilterSettings(Options):
     """γ₁ of the paper's Equation 2."""
     generator_rate: PositiveFloat = 3e-3
     """Adam's learning rate for both generators."""
-    contrast: PositiveFloat = 2.0
-    """CGAN-1's pixels reach so many standard deviations of the data from their mean."""
     samples: PositiveInt = 10
     """Most samples that a trigger is tried on, classes searched, and uploads compared with."""
     radius: PositiveFloat = 3.0
@@ -29,8 +27,6 @@ class FilterSettings(Options):
     """Weight of the demand that a trigger leave the previous model alone."""
     sharpen_steps: NonNegativeInt = 8
     """Ascent steps that fit the triggers to each upload."""
-    sharpen_length: PositiveFloat = 0.6
-    """The first of those steps, as a share of the radius."""
     history: int = Field(80, ge=0, le=1000)
     """Uploads that are compared, counting the round's own."""
     width: int = Field(64, ge=2, le=256)
@@ -42,9 +38,13 @@ class FilterSettings(Options):
     sharpness: PositiveFloat = 0.5
     """The layers are joined by a soft maximum: near 0 their mean, and when large their maximum."""
     least_spread: NonNegativeFloat = 0.2
-    """Novelty is taken to vary by at least this, however alike the honest uploads are."""
+    """Novelty is taken to vary by at least this, however alike honest uploads are."""
     least_unlearning: NonNegativeFloat = 0.07
     """The same for unlearning."""
+    least_length: NonNegativeFloat = 0.5
+    """The same for the log of an update's length."""
+    prior: NonNegativeFloat = 3.0
+    """Those three count as so many honest uploads, which matters while there are few."""
     noise: float = Field(0.3, ge=1e-3)
     """Ridge of the regression through which similar uploads share evidence."""
     majority_ratio: float = Field(6.0, gt=1)

@@ -13,7 +13,7 @@ from fedml_filterfl.defenses.base import Setup
 
 
 class Sketch(NamedTuple):
-    """An update, whatever its length."""
+    """An update. Only ``length`` changes when it is scaled."""
 
     moments: Tensor
     """For each view of a layer's update D, whose columns are inputs: DᵀD of unit trace, flat."""
@@ -21,6 +21,8 @@ class Sketch(NamedTuple):
     """A unit vector. The product of two estimates the mean cosine of their layers."""
     unlearning: Tensor
     """How far the output layer's update points against its weights: minus their cosine."""
+    length: Tensor
+    """The mean over the layers of the log of the update's norm."""
 
 
 class Sketcher:
@@ -48,11 +50,13 @@ class Sketcher:
 
     def __call__(self, previous: Weights, upload: Weights) -> Sketch:
         """Sketch ``upload`` minus ``previous``. Gradients pass."""
-        device, moments, units = self._signs.device, [], []
+        device, moments, units, norms = self._signs.device, [], [], []
         unlearning = torch.zeros((), device=device)
         for name in self._layers:
             weights = previous[name].to(device)
-            update, along = _unit(upload[name].to(device) - weights), _unit(weights)
+            change = upload[name].to(device) - weights
+            update, along = _unit(change), _unit(weights)
+            norms.append((change * update).sum())
             if name == self.output:
                 unlearning = -(update * _unit(weights - weights.mean(0))).sum()
             update = _unit(update - (update * along).sum() * along)  # without weight decay
@@ -60,9 +64,9 @@ class Sketcher:
             for view in self._views(update):
                 inputs = _unit(self._fold(view, self._width))
                 moments.append((inputs.T @ inputs).flatten())
-        return Sketch(
-            torch.cat(moments), _unit(self._fold(torch.cat(units), self._width**2)), unlearning
-        )
+        direction = _unit(self._fold(torch.cat(units), self._width**2))
+        length = torch.stack(norms).clamp(1e-12, 1e12).log().mean()
+        return Sketch(torch.cat(moments), direction, unlearning, length)
 
     def _views(self, layer: Tensor) -> list[Tensor]:
         """Return a layer with its inputs as columns: whole patches, and for a kernel channels."""

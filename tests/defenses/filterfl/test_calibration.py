@@ -33,9 +33,9 @@ def history(generator, triggered=(), strength=1.0):
     updates[triggered, :, -1] += strength
     moments = (updates.mT @ updates).flatten(1) / updates.square().sum((1, 2))[:, None]
     directions = F.normalize(torch.randn(80, 999, generator=generator))
-    unlearning = torch.randn(80, generator=generator)
+    unlearning, lengths = torch.randn(2, 80, generator=generator)
     rounds, clients = torch.arange(80) // 10, torch.arange(80)
-    return History(rounds, clients, moments, directions, unlearning, torch.zeros(80))
+    return History(rounds, clients, torch.zeros(80), moments, directions, unlearning, lengths)
 
 
 def test_novelty_by_hand():
@@ -47,13 +47,14 @@ def test_novelty_by_hand():
 
 
 @given(SEEDS, st.sampled_from([1e-2, 1e3]))
-def test_a_sketch_ignores_an_updates_length_and_weight_decay(generator, scale):
+def test_a_sketch_keeps_an_updates_length_apart_and_ignores_weight_decay(generator, scale):
     weights, update = torch.randn(2, 3, 9, generator=generator).double()
     plain, scaled, decayed = (
         sketcher(9)({"1.weight": weights}, {"1.weight": weights + change})
         for change in (update, scale * update, update - 0.1 * weights)
     )
-    torch.testing.assert_close(plain, scaled)
+    torch.testing.assert_close(plain[:3], scaled[:3])
+    assert float(scaled.length - plain.length) == pytest.approx(math.log(scale))
     torch.testing.assert_close(plain[:2], decayed[:2])
 
 

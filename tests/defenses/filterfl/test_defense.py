@@ -29,15 +29,15 @@ def test_memory_is_bounded_and_restored():
     values = {"defense_type": "filterfl", "filterfl_history": 8, "filterfl_e1": 1, "filterfl_e2": 1}
     experiment, twin = tiny_experiment(**values), tiny_experiment(**values)
     round = first_round(experiment)
-    for number in (1, 2):
+    for number in (1, 2, 3):
         experiment.defense.aggregate(replace(round, number=number))
     state = experiment.defense.state_dict()
-    assert state["history/rounds"].tolist() == [1] * 2 + [2] * 6
+    assert state["history/rounds"].tolist() == [2] * 2 + [3] * 6
     twin.defense.load_state_dict(unpack(pack(state))[0])
-    third = [replace(round, number=3, generator=torch.Generator()) for _ in range(2)]
+    next_ = [replace(round, number=4, generator=torch.Generator()) for _ in range(2)]
     assert (
-        experiment.defense.aggregate(third[0]).decisions
-        == twin.defense.aggregate(third[1]).decisions
+        experiment.defense.aggregate(next_[0]).decisions
+        == twin.defense.aggregate(next_[1]).decisions
     )
 
 

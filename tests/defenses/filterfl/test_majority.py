@@ -67,3 +67,9 @@ def test_shrunken_or_boosted_uploads_get_no_honest_one_rejected(digits, boost):
     framing = [weighted_mean([previous, upload], [1 - boost, boost]) for upload in honest[:3]]
     verdict, _ = judge(framing + honest[3:])
     assert not any(decision.excluded for decision in verdict.decisions[3:])
+
+
+def test_a_boosted_upload_is_excluded_for_its_length(digits):
+    previous, honest, _, judge = digits
+    verdict, _ = judge([weighted_mean([previous, honest[0]], [-99, 100]), *honest[1:]])
+    assert [decision.reason[:6] for decision in verdict.decisions] == ["length"] + [""] * 9
