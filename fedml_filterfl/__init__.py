@@ -7,7 +7,7 @@ TYPE_CHECKING = False  # every program's start imports this module, so it does w
 if TYPE_CHECKING:
     from typing import Any
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 _MODULES = {
     "adapter.launch": ["run"],

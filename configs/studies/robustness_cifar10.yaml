@@ -30,8 +30,6 @@ grid:
   attack_type:
     - badnets
     - blended
-    - {attack_type: blended, random_seed: 1, attack_target: 0}
-    - {attack_type: blended, random_seed: 2, attack_target: 3}
     - reflect
     - sig
     - wanet

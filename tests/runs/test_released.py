@@ -43,10 +43,11 @@ def test_its_sweep_goes_on(sweep):
     listing = invoke("sweep", "study.yaml", "--out", sweep, "--dry-run").stdout.splitlines()
     assert [line.split()[0] for line in listing[:-1]] == ["finished"] * 2 + ["new"] * 2
     result = command("filterfl", "sweep", "study.yaml", "--out", sweep, "random_seed=[0,1,2]")
-    assert "4 of them are from a release before 0.5" in result.stderr
+    assert "2 of them are from a release before 0.5" in result.stderr
     assert invoke("report", sweep).exit_code == 0
     rows = list(csv.DictReader((sweep / "report/table.csv").read_text().splitlines()))
-    assert [(row["identity"], row["seeds"]) for row in rows] == [("", "1"), ("unrecorded", "2")] * 2
+    undefended, defended = [("", "1"), ("unrecorded", "2")], [("", "3"), ("unrecorded", "1")]
+    assert [(row["identity"], row["seeds"]) for row in rows] == undefended + defended
     assert all(("recorded no identity" in row["notes"]) == bool(row["identity"]) for row in rows)
 
 

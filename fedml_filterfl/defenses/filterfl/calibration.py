@@ -95,7 +95,8 @@ def _calibrate(
         views = _standard(evidence[:-2], honest, settings.least_spread)
         rows = (settings.sharpness * views).logsumexp(0), *evidence[-2:]
         floors = settings.least_spread, settings.least_unlearning, settings.least_length
-        signals = torch.stack([*map(_standard, rows, [honest] * len(SIGNALS), floors)])
+        pairs = zip(rows, floors, strict=True)
+        signals = torch.stack([_standard(row, honest, floor) for row, floor in pairs])
         chance = Chance.of(honest, settings.prior)
         most = chance.limit(rate)
         learned = signals[:2]  # a direction says nothing of length
