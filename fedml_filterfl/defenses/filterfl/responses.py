@@ -1,6 +1,7 @@
 """What the recovered triggers say of the uploads: whether a majority has learned one."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,9 +18,21 @@ class CommonTrigger:
     trigger: Tensor
     target: Tensor
     floor: Tensor
-    """‖E‖ of the least affected uploads, for their size."""
     age: Tensor
     """Uploads judged since a round showed that."""
+
+
+class Answers(NamedTuple):
+    """Some triggers tried on some uploads. Each upload's E is divided by its size."""
+
+    responses: Tensor
+    """E, shaped (uploads, triggers, classes)."""
+    pushes: Tensor
+    """E towards each trigger's class."""
+    floors: Tensor
+    """For each trigger, ‖E‖ of the least affected uploads, plus the old model's own push."""
+    contrasts: Tensor
+    """The push that the untrusted share reaches, in floors."""
 
 
 class Responses:
@@ -29,17 +42,16 @@ class Responses:
         self, settings: FilterSettings, found: Recovery, generator: torch.Generator
     ) -> None:
         self._settings, self._found = settings, found
-        old, uploads, triggers = found.old, found.uploads, found.triggers
-        sizes = torch.stack([upload.distance(old) for upload in uploads])
+        sizes = torch.stack([upload.distance(found.old) for upload in found.uploads])
         self._sizes = sizes.where((sizes > 0) & sizes.isfinite(), torch.nan)
-        panel = torch.randperm(len(uploads), generator=generator)[: settings.samples].tolist()
-        responses = mean_responses([old, *(uploads[place] for place in panel)], triggers)
-        self._on_panel = (responses[1:] - responses[0]) / self._sizes[panel, None, None]
+        panel = torch.randperm(len(sizes), generator=generator)[: settings.samples].tolist()
+        self._on_panel = self._try(found.triggers, found.classes, panel)
 
     def unanimous(self) -> bool:
         """Tell whether the whole panel answers one trigger with its class, more than any other."""
         classes = self._found.classes
-        return bool(((self._on_panel.argmax(2) == classes).all(0) & self._named(classes)).any())
+        alike = (self._on_panel.responses.argmax(2) == classes).all(0)
+        return bool((alike & self._named(classes)).any())
 
     def common(self, last: CommonTrigger | None) -> tuple[Tensor, CommonTrigger | None]:
         """Return each upload's push on a common trigger, as a multiple of the floor, and which.
@@ -47,15 +59,13 @@ class Responses:
         The ``last`` one serves while the round shows none, since a round may have no honest upload.
         """
         settings, found = self._settings, self._found
-        best = self._contrast(self._on_panel, found.classes)[0].nan_to_num(0).argmax()
+        best = self._on_panel.contrasts.argmax()
         triggers, classes = found.triggers[best, None], found.classes[best, None]
         if last:
             triggers = torch.cat([triggers, last.trigger[None]])
             classes = torch.cat([classes, last.target[None]])
-        responses = mean_responses([found.old, *found.uploads], triggers)
-        responses = (responses[1:] - responses[0]) / self._sizes[:, None, None]
-        contrasts, floors = self._contrast(responses, classes)
-        pushes, best = _pushes(responses, classes).nan_to_num(0), contrasts.nan_to_num(0).argmax()
+        _, pushes, floors, contrasts = self._try(triggers, classes, list(range(len(self._sizes))))
+        pushes, best = pushes.nan_to_num(0), contrasts.argmax()
         if contrasts[best] > settings.majority_ratio:
             fresh = CommonTrigger(triggers[best], classes[best], floors[best], torch.tensor(0))
             return pushes[:, best] / fresh.floor, fresh
@@ -63,12 +73,16 @@ class Responses:
             return pushes[:, 1] / last.floor, replace(last, age=last.age + len(pushes))
         return torch.zeros_like(self._sizes), None
 
-    def _contrast(self, responses: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the push that the untrusted share reaches, over the floor, and that floor."""
-        settings = self._settings
-        low = responses.norm(dim=2).nanquantile(1 / settings.samples, 0, interpolation="lower")
-        high = _pushes(responses, classes).nanquantile(settings.trusted, 0, interpolation="lower")
-        return (high / low).where(self._named(classes), 0), low
+    def _try(self, triggers: Tensor, classes: Tensor, places: list[int]) -> Answers:
+        settings, found = self._settings, self._found
+        responses = mean_responses([found.old, *(found.uploads[p] for p in places)], triggers)
+        known, new = responses[0], (responses[1:] - responses[0]) / self._sizes[places, None, None]
+        pushes = _pushes(new, classes)
+        floors = new.norm(dim=2).nanquantile(1 / settings.samples, 0, interpolation="lower")
+        # Honest clients strengthen what the old model takes as a sign of the class.
+        floors = floors + _pushes(known, classes).clamp(min=0) / self._sizes.nanmedian()
+        contrasts = pushes.nanquantile(settings.trusted, 0, interpolation="lower") / floors
+        return Answers(new, pushes, floors, contrasts.nan_to_num(0, 0) * self._named(classes))
 
     def _named(self, classes: Tensor) -> Tensor:
         """Mark the classes that the own triggers of the untrusted share name.
