@@ -30,7 +30,7 @@ def main(undefended: RunFolder, defended: RunFolder, out: str) -> None:
     scores.set_title("FilterFL's score for each upload", size=10)
     for axes in (curves, scores):
         axes.set_xlabel("round")
-        axes.legend(frameon=False, fontsize=8)
+        axes.legend(frameon=False, fontsize=8, loc=(0.65, 0.48))
         axes.spines[["top", "right"]].set_visible(False)
 
     pictures = load_file(defended.path / "pictures.safetensors")

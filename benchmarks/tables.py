@@ -33,7 +33,7 @@ def marked(header: list[str], row: list[str]) -> list[str]:
     """Return a row without its aim, and with its misses in bold."""
     names, *aims = read("aims.csv")
     aim = {aim[0]: aim for aim in aims}[row[-1]]
-    limits = dict(zip(names[1:], map(float, aim[1:]), strict=True))
+    limits = {name: float(s) for name, s in zip(names, aim, strict=True) if NUMBER.fullmatch(s)}
     return [
         bold_above(limits[name], cell) if name in limits else cell
         for name, cell in zip(header[:-1], row[:-1], strict=True)
