@@ -36,4 +36,4 @@ for round in range(1, 6):
     model.load_state_dict(outcome.weights)
     for client, decision in enumerate(outcome.decisions):
         if decision.excluded:
-            print(f"round {round}: client {client} is backdoored towards {decision.suspect}")
+            print(f"round {round}: client {client} is excluded, suspected class {decision.suspect}")

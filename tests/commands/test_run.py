@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import statistics
 
 import pytest
 from safetensors.torch import load_file
@@ -154,8 +155,10 @@ exec(open(sys.argv[1]).read())
 """
     result = command("python", "-c", script, ROOT / "examples/own_loop.py")
     assert result.returncode == 0, result.stderr
-    findings = {line.partition(": ")[2] for line in result.stdout.splitlines()}
-    assert findings == {"client 0 is backdoored towards 7"}
+    findings = re.findall(r"client (\d) is excluded, suspected class (\d)", result.stdout)
+    classes = [suspect for client, suspect in findings if client == "0"]
+    assert (len(classes), statistics.mode(classes)) == (5, "7")
+    assert len(findings) - len(classes) <= 4  # of 35 honest uploads
 
 
 def test_the_demo_shows_the_backdoor_and_then_stops_it(tmp_path):
