@@ -117,8 +117,14 @@ class Grid:
     def get_node_ids(self):
         return range(len(uploads))
 
-    def send_and_receive(self, messages, timeout):
-        for message in messages:
+    def push_messages(self, messages):
+        self.sent = {str(number): message for number, message in enumerate(messages)}
+        for name, message in self.sent.items():
+            message.metadata.__dict__["_message_id"] = name  # as Flower's own grids do
+        return list(self.sent)
+
+    def pull_messages(self, names):
+        for message in map(self.sent.get, names):
             arrays = ArrayRecord(uploads[message.metadata.dst_node_id])
             content = RecordDict({"arrays": arrays, "metrics": MetricRecord({"num-examples": 1})})
             yield Message(content, reply_to=message)
